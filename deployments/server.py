@@ -1,0 +1,69 @@
+"""The Prefect server that a command's flow runs on."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from feedmill.errors import ConfigError, NotReadyError, first_line
+
+START_TIMEOUT_SECONDS = 180
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+
+
+def prepare_environment() -> None:
+    """Call this before Prefect is imported. Workers and the temporary server inherit it."""
+    os.environ.update(NO_TELEMETRY)
+    # The command prints its own messages; Prefect's log still goes to the server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+
+
+def _check_server(api_url: str) -> None:
+    import httpx
+    from prefect.client.orchestration import get_client
+
+    parts = urlsplit(api_url)
+    shown = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    try:
+        with get_client(sync_client=True) as client:
+            client.api_version()
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code < 500:
+            raise ConfigError(
+                f"The Prefect server at {shown} answers {error.response.status_code}. "
+                "Check PREFECT_API_URL, which ends in /api, and PREFECT_API_AUTH_STRING."
+            ) from error
+        raise NotReadyError(
+            f"The Prefect server at {shown} is unreachable ({first_line(error)}). "
+            "Start it, or unset PREFECT_API_URL to use a temporary one."
+        ) from error
+
+
+@contextmanager
+def prefect_server() -> Iterator[None]:
+    """Use the server that Prefect's settings name, or else a temporary one for the length of the block."""
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+    settings = get_current_settings()
+    if settings.api.url:
+        _check_server(settings.api.url)
+        yield
+        return
+
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+    from prefect.server.api.server import SubprocessASGIServer
+
+    server = SubprocessASGIServer()
+    settings.home.mkdir(parents=True, exist_ok=True)
+    try:
+        with (settings.home / "feedmill-start.lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # two servers that migrate one new database break it
+            server.start(START_TIMEOUT_SECONDS)
+        with temporary_settings({PREFECT_API_URL: server.api_url}):
+            yield
+    finally:
+        EventsWorker.drain_all()
+        APILogWorker.drain_all()
+        server.stop()

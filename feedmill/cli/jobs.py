@@ -1,0 +1,110 @@
+"""What all job commands share: run the flow or describe what it would do, then print the result."""
+
+import gc
+import importlib
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from feedmill.cli import terminal
+from feedmill.config import JobConfig, Model
+from feedmill.deployments.server import prefect_server, prepare_environment
+from feedmill.errors import ExitStatus
+from feedmill.manifest import Report
+from feedmill.publishing import REJECTS_SUFFIX
+
+SHOWN_SUBSETS = 20
+
+
+class PlannedSubset(Model):
+    name: str
+    size_bytes: int
+    action: str
+    why: str | None
+
+
+@dataclass(frozen=True)
+class DryRun:
+    subsets: list[PlannedSubset]
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, explained: Iterable[tuple[str, int, str | None]], warnings: list[str]) -> "DryRun":
+        subsets = [
+            PlannedSubset(name=name, size_bytes=size_bytes, action="rebuild" if why else "reuse", why=why)
+            for name, size_bytes, why in explained
+        ]
+        return cls(subsets, warnings)
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        terminal.tell(record.getMessage())
+
+
+def run_flow(module: str, name: str, config: JobConfig) -> Any:
+    prepare_environment()
+    with redirect_stdout(sys.stderr), terminal.progress_bar():
+        # Prefect's import makes a great many objects that live as long as we do: collecting them is wasted time.
+        gc.disable()
+        flow = getattr(importlib.import_module(f"feedmill.flows.{module}"), name)
+        gc.freeze()
+        gc.enable()
+        log = logging.getLogger("feedmill")
+        log.handlers, log.propagate = [_StandardError()], False
+        log.setLevel(logging.INFO)
+        with prefect_server():
+            return flow(config)
+
+
+def print_report(report: Report, as_json: bool, describe: Callable[[Any], list[str]]) -> ExitStatus:
+    if as_json:
+        terminal.print_json(report.model_dump(mode="json"))
+    else:
+        rows = report.rows
+        dropped = "".join(f", dropped {number:,} {reason}" for reason, number in rows.dropped.items())
+        rejects = [f" (see {file.path})" for file in report.outputs if file.path.endswith(REJECTS_SUFFIX)]
+        terminal.say(
+            *describe(report),
+            f"Read {terminal.count(rows.read, 'record')}, wrote {rows.written:,}{dropped}{''.join(rejects)}. "
+            f"Reused {report.subsets.reused:,} of {terminal.count(report.subsets.total, 'subset')}.",
+        )
+    for warning in report.warnings:
+        terminal.tell(f"Warning: {warning}")
+    return ExitStatus.DONE
+
+
+def print_dry_run(job: str, config: JobConfig, dry_run: DryRun, as_json: bool) -> ExitStatus:
+    settings, unused = config.model_dump(mode="json"), config.keys_without_effect()
+    to_build = [subset for subset in dry_run.subsets if subset.why]
+    total, reused = len(dry_run.subsets), len(dry_run.subsets) - len(to_build)
+    if as_json:
+        terminal.print_json(
+            {
+                "job": job,
+                "status": "dry_run",
+                "config": settings,
+                "keys_without_effect": unused,
+                "subsets": {"total": total, "reused": reused},
+                "plan": [subset.model_dump() for subset in dry_run.subsets],
+                "warnings": dry_run.warnings,
+            }
+        )
+        return ExitStatus.DONE
+    terminal.say(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+    if unused:
+        terminal.say(f"Keys without effect: {', '.join(unused)}")
+    terminal.say(
+        f"A run would reuse {reused:,} of {terminal.count(total, 'subset')}, and rebuild {len(to_build):,}.",
+        *(f"  {subset.name} ({terminal.size(subset.size_bytes)}): {subset.why}" for subset in to_build[:SHOWN_SUBSETS]),
+    )
+    if len(to_build) > SHOWN_SUBSETS:
+        terminal.say(f"  and {len(to_build) - SHOWN_SUBSETS:,} more; --json lists all")
+    for warning in dry_run.warnings:
+        terminal.tell(f"Warning: {warning}")
+    return ExitStatus.DONE

@@ -1,0 +1,67 @@
+"""The `feedmill` command. It imports only the command that is asked for, so that help comes at once."""
+
+import importlib
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+from feedmill import __version__
+from feedmill.cli import terminal
+from feedmill.errors import ConfigError, ExitStatus, FeedmillError
+
+# name: (module in this package, summary)
+COMMANDS = {
+    "tokenize": ("corpus", "turn a corpus into Megatron .bin/.idx datasets"),
+    "merge": ("corpus", "join existing Megatron datasets"),
+    "inspect": ("examine", "show what an output holds"),
+    "verify": ("examine", "check that an output is whole"),
+}
+
+
+def _usage() -> str:
+    commands = "".join(f"  {name:<12}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    return f"usage: feedmill COMMAND ...\n\n{commands}\n`feedmill COMMAND --help` lists a command's options."
+
+
+def _dispatch(words: list[str]) -> ExitStatus:
+    command = words[0] if words else "--help"
+    if command in ("-h", "--help", "--version"):
+        terminal.say(f"feedmill {__version__}" if command == "--version" else _usage())
+        return ExitStatus.DONE
+    if command not in COMMANDS:
+        raise ConfigError(f"Unknown command {command}. The commands are {', '.join(COMMANDS)}.")
+    module = importlib.import_module(f"feedmill.cli.{COMMANDS[command][0]}")
+    return ExitStatus(getattr(module, command)(words[1:]))
+
+
+def run(words: list[str]) -> ExitStatus:
+    try:
+        return _dispatch(words)
+    except FeedmillError as error:
+        status, message = error.exit_status, str(error)
+    except KeyboardInterrupt:
+        status, message = ExitStatus.INTERRUPTED, "Interrupted. Run again to go on from the finished subsets."
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        status, message = ExitStatus.OUR_FAULT, f"This is a fault in feedmill; please report it: {error!r}"
+    terminal.tell(f"Error: {message}")
+    if "--json" in words:
+        from feedmill.manifest import FORMAT_VERSION
+
+        report = {"job": words[0], "format_version": FORMAT_VERSION, "status": "failed", "error": message}
+        terminal.print_json(report | {"exit_status": status})
+    return status
+
+
+def main() -> NoReturn:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os._exit(128 + signal.SIGPIPE)
+    sys.exit(status)

@@ -1,0 +1,165 @@
+"""From a config model to flags, and from a YAML file, flags and `key=value` words to a config."""
+
+import argparse
+import re
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any, NoReturn, TypeVar
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from feedmill import storage
+from feedmill.config import NO_EFFECT, JobConfig, nearest
+from feedmill.errors import ConfigError
+from feedmill.yaml_text import load_yaml
+
+Config = TypeVar("Config", bound=JobConfig)
+
+# Hydra puts a plus before a key that the file does not have.
+_OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, usage: str | None = None) -> None:
+        super().__init__(f"feedmill {command}", usage, description, allow_abbrev=False)
+        self.add_argument("--json", action="store_true", help="print the report alone, as JSON")
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """The plain types that a field may have, such as `list` and `NoneType`."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        for argument in arguments:
+            yield from _kinds(argument)
+    elif origin is typing.Annotated:
+        yield from _kinds(arguments[0])
+    else:
+        yield origin or annotation
+
+
+def takes(field: FieldInfo, kind: Any) -> bool:
+    return kind in _kinds(field.annotation)
+
+
+def describe_field(field: FieldInfo) -> str:
+    text = " ".join((field.description or "").split())
+    if typing.get_origin(field.annotation) is typing.Literal:
+        text += " One of: " + ", ".join(f"`{value}`" for value in typing.get_args(field.annotation) if value) + "."
+    return f"Has no effect. {text}".strip() if NO_EFFECT in field.metadata else text
+
+
+def describe_default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if field.default is None or field.default == "":
+        return ""
+    return yaml.safe_dump(field.default, default_flow_style=True, allow_unicode=True).removesuffix("...\n").strip()
+
+
+def own_fields_first(model: type[JobConfig]) -> dict[str, FieldInfo]:
+    """The job's own keys, then those that jobs share, then those without effect."""
+    shared = model.__mro__[1].model_fields  # type: ignore[attr-defined]
+    fields = model.model_fields.items()
+    return dict(sorted(fields, key=lambda item: (NO_EFFECT in item[1].metadata, item[0] in shared)))
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def make_parser(command: str, model: type[JobConfig]) -> Parser:
+    parser = Parser(command, model.__doc__, "%(prog)s [CONFIG.yaml] [key=value ...] [--some-key VALUE ...]")
+    parser.add_argument("config_file", nargs="?", metavar="CONFIG.yaml", help="a file with any of the keys below")
+    parser.add_argument("--dry-run", action="store_true", help="show what a run would do, and write nothing")
+    keys = parser.add_argument_group("keys")
+    for key, field in own_fields_first(model).items():
+        default = describe_default(field)
+        note = "" if default in ("", "false") else " (required)" if field.is_required() else f" (default: {default})"
+        options: dict[str, Any] = {"metavar": "VALUE"}
+        if takes(field, bool):
+            options = {"nargs": "?", "const": True, "metavar": "false"}
+        elif takes(field, list):
+            options |= {"nargs": "+", "action": "extend"}
+        text = (describe_field(field) + note).replace("%", "%%")
+        keys.add_argument(_flag(key), dest=key, default=argparse.SUPPRESS, help=text, **options)
+    return parser
+
+
+def _is_free_form(field: FieldInfo | None) -> bool:
+    """Whether the field's values have no declared type, so that YAML's own types must decide."""
+    return field is not None and "typing.Any" in str(field.annotation)
+
+
+def _read_file(path: str, model: type[JobConfig]) -> dict[str, Any]:
+    uri = storage.absolute(path)
+    data = storage.read_bytes(uri)
+    loaded = load_yaml(data, uri) or {}
+    if not isinstance(loaded, dict):
+        raise ConfigError(f"{uri} is not a config: it must hold lines of the form `key: value`.")
+    values = {}
+    for written, value in loaded.items():
+        key = str(written).replace("-", "_")
+        is_free_form = _is_free_form(model.model_fields.get(key))
+        values[key] = load_yaml(data, uri, guess_types=True)[written] if is_free_form else value
+    return values
+
+
+def _override(values: dict[str, Any], path: str, text: str, model: type[JobConfig]) -> None:
+    key, *below = path.split(".")
+    field = model.model_fields.get(key := key.replace("-", "_"))
+    # A path or a name is taken as typed, even if YAML would read a part of it as a comment or a mapping.
+    is_yaml = text in ("", "null", "~") or text.startswith(("[", "{", "'", '"')) or _is_free_form(field)
+    value = (load_yaml(text, f"{path}={text}", _is_free_form(field)) if text else "") if is_yaml else text
+    for name in reversed(below):
+        value = {name: value}
+    values[key] = _merged(values.get(key), value)
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+def _sort_words(words: list[str], model: type[JobConfig]) -> tuple[list[str], list[tuple[str, str]]]:
+    """The words for argparse, with flags in one spelling, and the `key=value` pairs."""
+    for_argparse, overrides, awaits_value = [], [], False
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            key = name.replace("-", "_")
+            field = model.model_fields.get(key)
+            if not field and key not in ("json", "dry_run", "help"):
+                raise ConfigError(f"Unknown flag --{name}.{nearest(_flag(key), list(map(_flag, model.model_fields)))}")
+            for_argparse.append(_flag(key) + equals + value)
+            awaits_value = field is not None and not equals and not takes(field, bool)
+            continue
+        if (pair := _OVERRIDE.fullmatch(word)) and not awaits_value:
+            overrides.append((pair[1], pair[2]))
+        elif word.endswith((".yaml", ".yml")) and not awaits_value:
+            for_argparse.insert(0, word)  # or a flag before it would take it as a value
+        else:
+            for_argparse.append(word)
+        awaits_value = False
+    return for_argparse, overrides
+
+
+def parse_job(command: str, model: type[Config], words: list[str]) -> tuple[Config, argparse.Namespace]:
+    """Flags win over the file, and `key=value` over both."""
+    for_argparse, overrides = _sort_words(words, model)
+    arguments = make_parser(command, model).parse_args(for_argparse)
+    values = _read_file(arguments.config_file, model) if arguments.config_file else {}
+    for key, value in vars(arguments).items():
+        if field := model.model_fields.get(key):
+            values[key] = load_yaml(value, _flag(key), _is_free_form(field)) if takes(field, dict) else value
+    for path, text in overrides:
+        _override(values, path, text, model)
+    for key, value in values.items():
+        if isinstance(value, str) and "${" in value:
+            raise ConfigError(f"{key}: feedmill does not fill in ${{...}}. Write the value out.")
+    return model.parse(values).resolved(), arguments

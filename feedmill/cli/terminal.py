@@ -1,0 +1,65 @@
+"""What the user sees. Results go to standard output, and all else to standard error."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from feedmill import progress
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def _harmless(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(_harmless(line))
+
+
+def tell(line: str) -> None:
+    print(_harmless(line), file=sys.stderr)
+
+
+def print_json(values: Any) -> None:
+    print(json.dumps(values, indent=1))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(size_bytes: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size_bytes < 1000:
+            return f"{size_bytes:.0f} bytes" if unit == "bytes" else f"{size_bytes:.1f} {unit}"
+        size_bytes /= 1000
+    return f"{size_bytes:,.1f} TB"
+
+
+@contextmanager
+def progress_bar() -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+
+    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        line = bar.add_task("Starting", total=None)
+
+        class Bar(progress.Display):
+            def begin(self, step: str, total_bytes: int) -> None:
+                bar.reset(line, description=step, total=total_bytes)
+
+            def advance(self, size_bytes: int) -> None:
+                bar.advance(line, size_bytes)
+
+        with progress.shown_on(Bar()):
+            yield

@@ -1,0 +1,1 @@
+"""Text to Megatron datasets: the jobs `tokenize` and `merge`."""

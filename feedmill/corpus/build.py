@@ -1,0 +1,106 @@
+"""Tokenizing one subset. Each dataset gets two work files: a `.bin` and an `.idx` in all but name."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from feedmill.corpus.config import TokenizeConfig
+from feedmill.corpus.handlers import make_handler
+from feedmill.corpus.handlers.base import Encoded, Handler
+from feedmill.corpus.indexed import IndexBuilder
+from feedmill.corpus.readers import read_rows
+from feedmill.corpus.readers.rows import RowReader
+from feedmill.corpus.tokenizer.description import TokenizerSpec
+from feedmill.corpus.tokenizer.encoder import Encoder, EngineMismatchError
+from feedmill.corpus.tokenizer.engines import load_engines
+from feedmill.receipts import Tally, WorkFiles
+from feedmill.rejects import Reject, RejectError, RejectLog
+from feedmill.subsets import SubsetReader
+from feedmill.workers import map_in_order
+
+# The reference holds about 100 bytes a token while it encodes, so batches are bounded in bytes.
+BATCH_BYTES = 2**19
+BATCH_ROWS = 8192
+
+
+@dataclass
+class Batch:
+    is_first: bool
+    samples: list[Any] = field(default_factory=list)
+    sample_lines: list[int] = field(default_factory=list)
+    rejects: dict[int, Reject] = field(default_factory=dict)
+
+
+class Batches:
+    """A subset's rows as the handler's samples. The counts are known once all have been taken."""
+
+    def __init__(self, rows: RowReader, handler: Handler) -> None:
+        self._rows, self._handler = rows, handler
+        self.row_count = self.line_count = 0
+
+    def _counted_rows(self) -> RowReader:
+        self.line_count = yield from self._rows
+        return self.line_count
+
+    def __iter__(self) -> Iterator[Batch]:
+        batch, size_bytes = Batch(is_first=True), 0
+        for line, record, row_bytes in self._counted_rows():
+            self.row_count += 1
+            size_bytes += row_bytes + BATCH_BYTES // BATCH_ROWS
+            if isinstance(record, Reject):
+                batch.rejects[line] = record
+            else:
+                try:
+                    batch.samples.append(self._handler.prepare(record))
+                    batch.sample_lines.append(line)
+                except RejectError as error:
+                    batch.rejects[line] = error.reject
+            if size_bytes >= BATCH_BYTES:
+                yield batch
+                batch, size_bytes = Batch(is_first=batch.is_first and not batch.samples), 0
+        if size_bytes:
+            yield batch
+
+
+@dataclass(frozen=True)
+class SubsetTokenizer:
+    """The `Build` of the tokenize stage. It holds only settings, so it can travel to any worker."""
+
+    config: TokenizeConfig
+    tokenizer: TokenizerSpec
+    wants_fast: bool
+    threads: int
+
+    def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
+        handler = make_handler(self.config, self.tokenizer)
+        engines = load_engines(self.tokenizer, self.wants_fast)
+        batches, rejects, counts = Batches(read_rows(reader, handler.fields), handler), RejectLog(files), Counter[str]()
+
+        def encode(batch: Batch) -> tuple[Batch, Encoded]:
+            encoder = Encoder(self.tokenizer, engines, self.config.check_share, batch.is_first)
+            try:
+                encoded = handler.encode(batch.samples, encoder)
+            except EngineMismatchError as error:
+                raise EngineMismatchError(f"in {reader.subset.file.uri}, {error}") from None
+            encoded.counts.update(encoder.counts)
+            return batch, encoded
+
+        with ExitStack() as stack:
+            indexes = {name: stack.enter_context(IndexBuilder(handler.dtype)) for name in handler.datasets}
+            data = {name: files[f"{name}.bin"] for name in handler.datasets}
+            for batch, encoded in map_in_order(encode, batches, self.threads):
+                for name, documents in encoded.datasets.items():
+                    data[name].write(documents.sequences.ids.astype(handler.dtype, copy=False).data)
+                    indexes[name].add(documents.sequences.lengths, documents.sizes)
+                rejects.add(batch.rejects | {batch.sample_lines[at]: why for at, why in encoded.rejects.items()})
+                counts.update(encoded.counts)
+            for name, index in indexes.items():
+                index.write_to(files[f"{name}.idx"])
+        return Tally(
+            rows=rejects.rows(batches.row_count),
+            lines=batches.line_count,
+            counts=+counts,
+            notes=[engines.note] if engines.note else [],
+        )

@@ -1,0 +1,80 @@
+"""Many token sequences in two flat arrays, so that no step needs a Python loop over tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.signedinteger[Any]]
+Flags = NDArray[np.bool_]
+
+
+def sum_groups(values: Integers | Flags, sizes: Integers) -> Integers:
+    """The sums of consecutive runs of `values`, which may be empty."""
+    running = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
+    ends = np.cumsum(sizes)
+    sums: Integers = running[ends] - running[ends - sizes]
+    return sums
+
+
+@dataclass(frozen=True)
+class Ragged:
+    ids: Integers
+    lengths: Integers
+
+    @classmethod
+    def from_lists(cls, sequences: Sequence[Sequence[int]]) -> Self:
+        lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
+        return cls(np.fromiter(chain.from_iterable(sequences), np.int32, int(lengths.sum())), lengths)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Ragged"]) -> Self:
+        return cls(np.concatenate([part.ids for part in parts]), np.concatenate([part.lengths for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def ends(self) -> Integers:
+        return np.cumsum(self.lengths)
+
+    @property
+    def starts(self) -> Integers:
+        return self.ends - self.lengths
+
+    def to_lists(self) -> list[list[int]]:
+        return [self.ids[start:end].tolist() for start, end in zip(self.starts, self.ends, strict=True)]
+
+    def take(self, indices: Integers) -> "Ragged":
+        lengths = self.lengths[indices]
+        shifts = self.starts[indices] - (np.cumsum(lengths) - lengths)
+        return Ragged(self.ids[np.repeat(shifts, lengths) + np.arange(lengths.sum())], lengths)
+
+    def keep(self, flags: Flags) -> "Ragged":
+        return self if flags.all() else Ragged(self.ids[np.repeat(flags, self.lengths)], self.lengths[flags])
+
+    def wrap(self, prefix: Sequence[int], suffix: Sequence[int]) -> "Ragged":
+        """Put the same ids before and after every sequence."""
+        if not prefix and not suffix:
+            return self
+        places = np.column_stack([self.starts] * len(prefix) + [self.ends] * len(suffix)).ravel()
+        ids = np.insert(self.ids, places, np.tile([*prefix, *suffix], len(self)))
+        return Ragged(ids, self.lengths + len(prefix) + len(suffix))
+
+    def append_to(self, indices: Integers, token_id: int) -> "Ragged":
+        lengths = self.lengths.copy()
+        lengths[indices] += 1
+        return Ragged(np.insert(self.ids, self.ends[indices], token_id), lengths)
+
+
+@dataclass(frozen=True)
+class Documents:
+    sequences: Ragged
+    sizes: Integers
+    """How many sequences each document has. It may be none."""
+
+    def keep_sequences(self, flags: Flags) -> "Documents":
+        return Documents(self.sequences.keep(flags), sum_groups(flags, self.sizes))

@@ -1,0 +1,127 @@
+"""JSON Lines and JSON arrays. Each record is what its own parse gives, whatever its neighbours hold."""
+
+import io
+import json
+import re
+from typing import BinaryIO
+
+import orjson
+
+from feedmill.corpus.readers.rows import NOT_UTF8, Fields, Record, RowReader
+from feedmill.errors import InputError
+from feedmill.rejects import MALFORMED, Reject
+
+ARRAY_CHUNK_CHARACTERS = 2**20
+# A cut inside a literal, number or escape makes the parser fail no further than this from the end.
+LONGEST_TOKEN_CHARACTERS = 32
+_BLANKS = re.compile(r"[ \t\r\n]*")
+_DECODER = json.JSONDecoder()
+
+
+def describe_type(value: object) -> str:
+    names = {type(None): "null", bool: "true or false", str: "text", list: "a list", dict: "an object"}
+    return names.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)
+
+
+def _as_record(value: object, fields: Fields) -> Record | Reject:
+    if not isinstance(value, dict):
+        return Reject(MALFORMED, f"the record is {describe_type(value)}, not an object")
+    return fields.check(value)
+
+
+def _parse_exactly(line: bytes, fields: Fields) -> Record | Reject | None:
+    """What orjson refuses or rounds: blank lines, a BOM, NaN, large integers, bad bytes in an unused field."""
+    text = line.decode("utf-8-sig", "surrogateescape")
+    if not text.strip():
+        return None
+    try:
+        return _as_record(_DECODER.decode(text), fields)
+    except json.JSONDecodeError as error:
+        if b"\0" in line:
+            return NOT_UTF8
+        detail = f"broken JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
+        return Reject(MALFORMED, detail, "Make each line one whole JSON object")
+    except (ValueError, RecursionError):
+        return Reject(MALFORMED, "the JSON is nested too deeply, or holds a number with thousands of digits")
+
+
+def read_json_lines(stream: BinaryIO, fields: Fields) -> RowReader:
+    number, required, optional = 0, list(fields.required), fields.optional
+    for number, line in enumerate(stream, 1):
+        try:
+            record = orjson.loads(line)
+            is_plain = type(record) is dict
+            for name in required:
+                is_plain = is_plain and type(record.get(name)) is str
+            for name in optional:
+                is_plain = is_plain and type(record.get(name, "")) is str
+        except orjson.JSONDecodeError:
+            is_plain = False
+        if is_plain or (record := _parse_exactly(line, fields)) is not None:
+            yield number, record, len(line)
+    return number
+
+
+class _ArrayScanner:
+    """Walks a JSON text through a window that holds little more than one element."""
+
+    def __init__(self, stream: BinaryIO, uri: str) -> None:
+        self._source = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
+        self._uri, self._text, self._position, self._lines_before = uri, "", 0, 0
+
+    def _read_more(self) -> bool:
+        more = self._source.read(max(ARRAY_CHUNK_CHARACTERS, len(self._text) - self._position))
+        if more:
+            self._lines_before += self._text.count("\n", 0, self._position)
+            self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+    def broken(self, what: str, position: int | None = None) -> InputError:
+        line = self._lines_before + self._text.count("\n", 0, position or self._position) + 1
+        return InputError(
+            f"{self._uri}, line {line}: broken JSON ({what}). Correct it: an array cannot be read past a fault."
+        )
+
+    def peek(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
+        while True:
+            blanks = _BLANKS.match(self._text, self._position)
+            self._position = blanks.end() if blanks else self._position
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self._position += found
+        return found
+
+    def element(self) -> tuple[object, int]:
+        self.peek()
+        while True:
+            near_end = len(self._text) - LONGEST_TOKEN_CHARACTERS
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.pos >= near_end or error.msg.startswith("Unterminated string")
+                if not (may_be_cut and self._read_more()):
+                    raise self.broken(error.msg.removesuffix(" at"), error.pos) from None
+            except (ValueError, RecursionError):
+                raise self.broken("nested too deeply, or a number with thousands of digits") from None
+            else:
+                if end < near_end or not self._read_more():
+                    size, self._position = end - self._position, end
+                    return value, size
+
+
+def read_json_array(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
+    scanner, number = _ArrayScanner(stream, uri), 0
+    scanner.skip("[")
+    while not scanner.skip("]"):
+        if number and not scanner.skip(","):
+            raise scanner.broken("a comma or the closing bracket is missing")
+        value, size = scanner.element()
+        number += 1
+        yield number, _as_record(value, fields), size
+    if scanner.peek():
+        raise scanner.broken("more follows the array; in JSON Lines each line must be an object")
+    return number

@@ -1,0 +1,56 @@
+"""What every reader takes and gives."""
+
+import json
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from feedmill.errors import InputError
+from feedmill.inputs import name_some
+from feedmill.rejects import MALFORMED, Reject
+
+Record = dict[str, Any]
+Row = tuple[int, Record | Reject, int]
+"""A record's line number within its subset, the record or why it cannot be read, and its rough size in bytes."""
+RowReader = Generator[Row, None, int]
+"""Yields a subset's rows, then returns how many lines it had."""
+
+NOT_UTF8 = Reject(MALFORMED, "the text is not valid UTF-8", "Save the file as UTF-8")
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The fields that a handler uses. No other field of a record can fail a run."""
+
+    required: dict[str, str]
+    """Each with the setting that names it."""
+    optional: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.required, *self.optional]))
+
+    def missing_from(self, present: Iterable[str]) -> Reject | None:
+        present = list(present)
+        for name, setting in self.required.items():
+            if name not in present:
+                has = name_some([f"{json.dumps(key, ensure_ascii=False):.60}" for key in present], 8) or "none"
+                return Reject(MALFORMED, f'no field "{name}" (it has {has})', f"Name the right field in {setting}")
+        return None
+
+    def columns_of(self, uri: str, columns: list[str]) -> list[str]:
+        """Ours among a table's columns. The table is refused if it lacks one or has one twice."""
+        if missing := self.missing_from(columns):
+            raise InputError(f"{uri}: {missing.detail}. {missing.fix}.")
+        for name in self.names:
+            if columns.count(name) > 1:
+                raise InputError(f'{uri}: two columns are called "{name}". Rename one.')
+        return [name for name in self.names if name in columns]
+
+    def check(self, record: Record) -> Record | Reject:
+        """For a record that was decoded leniently: bytes that are not UTF-8 have become lone surrogates."""
+        try:
+            json.dumps([record.get(name) for name in self.names], ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            return NOT_UTF8
+        return self.missing_from(record) or record

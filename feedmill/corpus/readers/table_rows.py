@@ -1,0 +1,117 @@
+"""CSV, Parquet, Arrow and text files. Cells stay as they are written: no type or null word is guessed."""
+
+import csv
+import io
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+from feedmill import progress, storage
+from feedmill.corpus.readers.rows import NOT_UTF8, Fields, Record, RowReader
+from feedmill.errors import InputError
+from feedmill.rejects import MALFORMED, Reject
+from feedmill.subsets import Subset, open_parquet, unreadable_as
+
+DELIMITERS = ",;\t|"
+ARROW_FILE_MAGIC = b"ARROW1"
+BATCH_ROWS = 256
+
+csv.field_size_limit(2**31 - 1)
+
+
+def read_text(stream: BinaryIO, is_file_start: bool) -> RowReader:
+    number = 0
+    for number, line in enumerate(stream, 1):
+        try:
+            text = line.decode("utf-8-sig" if number == 1 and is_file_start else "utf-8")
+        except UnicodeDecodeError:
+            yield number, NOT_UTF8, 0
+        else:
+            yield number, {"text": text.removesuffix("\n").removesuffix("\r")}, len(line)
+    return number
+
+
+def _csv_reader(stream: BinaryIO, delimiter: str, is_file_start: bool) -> Any:
+    text = io.TextIOWrapper(stream, "utf-8-sig" if is_file_start else "utf-8", "surrogateescape", newline="")
+    return csv.reader(text, delimiter=delimiter, strict=True)
+
+
+def find_csv_header(head: bytes, uri: str, fields: Fields) -> tuple[list[str], str]:
+    """The column names and the delimiter: the one under which the header has the most of our fields."""
+    text = head.decode("utf-8-sig", "replace")
+    if "\0" in text[:100]:
+        raise InputError(f"{uri}: {NOT_UTF8.detail}. {NOT_UTF8.fix}.")
+    headers = {
+        delimiter: [
+            name.strip()
+            for name in next(filter(None, csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)), [])
+        ]
+        for delimiter in DELIMITERS
+    }
+    usual = "\t" if ".tsv" in storage.name(uri).lower() else ","
+    delimiter = max(DELIMITERS, key=lambda each: (len({*headers[each]} & {*fields.names}), each == usual))
+    if headers[delimiter]:
+        fields.columns_of(uri, headers[delimiter])
+    return headers[delimiter], delimiter
+
+
+def _line_at(subset: Subset, line_in_subset: int) -> int:
+    before = storage.read_blocks(subset.file.uri, 0, subset.start)
+    return line_in_subset + sum(block.count(b"\n") for block in before)
+
+
+def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
+    header = subset.layout["header"]
+    reader = _csv_reader(stream, subset.layout["delimiter"], subset.start == 0)
+    line, awaits_header = 1, subset.start == 0
+    try:
+        for cells in reader:
+            if cells and not awaits_header:
+                record: Record | Reject
+                if len(cells) == len(header):
+                    record = fields.check(dict(zip(header, cells, strict=True)))
+                else:
+                    detail = f"{len(cells)} cells, but the header has {len(header)}"
+                    record = Reject(MALFORMED, detail, "Put cells that hold the delimiter in double quotes")
+                yield line, record, sum(map(len, cells))
+            line, awaits_header = reader.line_num + 1, awaits_header and not cells
+    except csv.Error as error:
+        raise InputError(
+            f"{subset.file.uri}, line {_line_at(subset, line)}: broken quoting ({error}). "
+            "Close each quoted cell, and double the quotes inside it."
+        ) from None
+    return int(reader.line_num)
+
+
+def _read_batches(batches: Iterable[Any], columns: list[str]) -> RowReader:
+    number = 0
+    for whole in batches:
+        for start in range(0, whole.num_rows, BATCH_ROWS):
+            progress.advance(0)
+            batch = whole.select(columns).slice(start, BATCH_ROWS)
+            size_bytes = batch.nbytes // batch.num_rows
+            for record in batch.to_pylist():
+                number += 1
+                yield number, record, size_bytes
+    return number
+
+
+def read_parquet(subset: Subset, fields: Fields) -> RowReader:
+    with open_parquet(subset.file.uri) as parquet:
+        columns = fields.columns_of(subset.file.uri, parquet.schema_arrow.names)
+        groups = list(range(subset.start, subset.end))
+        batches = parquet.iter_batches(BATCH_ROWS, groups, columns, use_threads=False)
+        return (yield from _read_batches(batches, columns))
+
+
+def read_arrow(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
+    """An Arrow stream, as `datasets` writes, or an Arrow file, which is a stream between a header and a footer."""
+    import pyarrow.ipc
+
+    with unreadable_as("Arrow", uri):
+        if stream.peek(8).startswith(ARROW_FILE_MAGIC):  # type: ignore[attr-defined]
+            with storage.open_file(uri) as file:
+                table = pyarrow.ipc.open_file(file)
+                batches = map(table.get_batch, range(table.num_record_batches))
+                return (yield from _read_batches(batches, fields.columns_of(uri, table.schema.names)))
+        reader = pyarrow.ipc.open_stream(stream)
+        return (yield from _read_batches(reader, fields.columns_of(uri, reader.schema.names)))

@@ -1,0 +1,76 @@
+"""Finding a corpus's files, also those of a hub dataset or a `save_to_disk` folder."""
+
+import json
+from collections.abc import Callable, Collection
+
+from feedmill import storage
+from feedmill.errors import InputError, NotReadyError, first_line
+from feedmill.inputs import Inputs, find_files
+from feedmill.storage import FileInfo
+
+HUB_SCHEME = "hf://"
+
+
+def find_corpus(
+    locations: list[str],
+    extensions: Collection[str] | None,
+    is_ours: Callable[[str], bool],
+    split: str,
+    hub_config: str | None,
+) -> Inputs:
+    corpus = Inputs()
+    for location in locations:
+        if location.startswith(HUB_SCHEME):
+            found = Inputs(_existing(_download_from_hub(location, split, hub_config)))
+        elif (saved := _saved_dataset_files(location, split)) is not None:
+            found = Inputs(_existing(saved))
+        else:
+            found = find_files(location, extensions, is_ours)
+        corpus.files += found.files
+        corpus.warnings += found.warnings
+    return corpus
+
+
+def _existing(uris: list[str]) -> list[FileInfo]:
+    found = storage.stat_many(uris)
+    if missing := [uri for uri in uris if uri not in found]:
+        raise InputError(f"{missing[0]} is missing from its dataset. Save or copy the dataset again.")
+    return [found[uri] for uri in uris]
+
+
+def _choose_split(location: str, split: str, splits: Collection[str]) -> str:
+    if split not in splits:
+        raise InputError(f"{location} has no split {split}. Set dataset_split to one of: {', '.join(splits)}.")
+    return split
+
+
+def _saved_dataset_files(folder: str, split: str) -> list[str] | None:
+    """The Arrow files that `datasets` lists. Its cache files lie beside them, and are not part of the data."""
+    names = {storage.name(file.uri) for file in storage.list_folder(folder).files}
+    try:
+        if "dataset_dict.json" in names:
+            splits = json.loads(storage.read_bytes(storage.join(folder, "dataset_dict.json")))["splits"]
+            folder = storage.join(folder, _choose_split(folder, split, splits))
+        elif not {"state.json", "dataset_info.json"} <= names:
+            return None
+        state = json.loads(storage.read_bytes(storage.join(folder, "state.json")))
+        return [storage.join(folder, file["filename"]) for file in state["_data_files"]]
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{folder}: the list of this saved dataset's files is damaged. Save it again.") from error
+
+
+def _download_from_hub(location: str, split: str, hub_config: str | None) -> list[str]:
+    """The split's own files. `datasets` only finds and fetches them, since its loaders alter values."""
+    import datasets
+
+    name, _, revision = location.removeprefix(HUB_SCHEME).removeprefix("datasets/").partition("@")
+    try:
+        builder = datasets.load_dataset_builder(name, hub_config, revision=revision or None)
+        files = {str(key): list(uris) for key, uris in (builder.config.data_files or {}).items()}
+        return [str(path) for path in datasets.DownloadManager().download(files[_choose_split(location, split, files)])]
+    except ConnectionError as error:
+        raise NotReadyError(f"{location}: the hub is unreachable ({first_line(error)}). Try again later.") from error
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{location}: cannot load this dataset ({first_line(error)}). Check its name, dataset_config and HF_TOKEN."
+        ) from error

@@ -1,0 +1,122 @@
+"""Asks transformers what `tokenizer.json` does not say.
+
+This runs as its own process, once for each tokenizer: importing transformers takes seconds and hundreds of
+megabytes, more where torch is installed, and a run has no other use for it.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from feedmill.corpus.tokenizer.description import Description
+from feedmill.corpus.tokenizer.shapes import probe_texts, shape_objection
+from feedmill.errors import ExitStatus, first_line
+
+
+def load_with_transformers(folder: str, trust_remote_code: bool) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _has_own_code(auto: Any) -> bool:
+    """Whether the class can give ids that its pipeline alone would not."""
+    from transformers import TokenizersBackend
+
+    kind = type(auto)
+    return (
+        not isinstance(auto, TokenizersBackend)
+        or not kind.__module__.startswith("transformers.")
+        or any(getattr(kind, name) is not getattr(TokenizersBackend, name) for name in ("__call__", "_encode_plus"))
+        or bool(auto.split_special_tokens)
+    )
+
+
+def _pipeline_from_file(file: Path, auto: Any) -> str:
+    """The file, with the added tokens that only the configuration holds."""
+    text = file.read_text("utf-8")
+    tokenizer = Tokenizer.from_str(text)
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    further = {number: token for number, token in auto.added_tokens_decoder.items() if token.content not in known}
+    if not further:
+        return text
+    for number, token in sorted(further.items()):
+        tokenizer.add_tokens([token])
+        if tokenizer.token_to_id(token.content) != number:
+            raise ValueError(f"its files disagree on the id of {token.content}; try tokenizer_source=transformers")
+    # Only this part is replaced, since a Unigram model's scores change when they are written out again.
+    return json.dumps(json.loads(text) | {"added_tokens": json.loads(tokenizer.to_str())["added_tokens"]})
+
+
+def _wrapping(reference: Tokenizer) -> tuple[list[int], list[int]]:
+    """The special ids that go before and after a text."""
+    encoding = next(filter(lambda each: 0 in each.special_tokens_mask, reference.encode_batch(probe_texts([]))))
+    mask = encoding.special_tokens_mask
+    return encoding.ids[: mask.index(0)], encoding.ids[len(mask) - mask[::-1].index(0) :]
+
+
+def _as_configured(ids: list[int], token_id: int | None, wanted: object) -> list[int]:
+    """Apply `add_bos_token` or `add_eos_token`, which transformers 5 ignores beside a `tokenizer.json`."""
+    if token_id is None or not isinstance(wanted, bool) or wanted == (token_id in ids):
+        return ids
+    return [token_id, *ids] if wanted else [other for other in ids if other != token_id]
+
+
+def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Description, str]:
+    """The description, and the pipeline as JSON if workers can do without transformers."""
+    auto = load_with_transformers(str(folder), trust_remote_code)
+    file, config_file = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    uses_file = source == "file" and file.exists()
+    tokens = {role: token for role, token in auto.special_tokens_map.items() if isinstance(token, str)}
+    vocabulary = auto.get_vocab()
+    if vocabulary.keys() <= set(auto.all_special_tokens):
+        raise ValueError("it has no vocabulary file")
+
+    def description(ids: dict[str, int], **details: Any) -> Description:
+        special_ids = {role: ids[token] for role, token in tokens.items() if token in ids}
+        return Description(vocab_size=len(ids), max_id=max(ids.values()), special_ids=special_ids, **details)
+
+    if _has_own_code(auto):
+        return description(vocabulary, objection="its class has code of its own"), ""
+    pipeline = _pipeline_from_file(file, auto) if uses_file else auto.backend_tokenizer.to_str()
+    reference = Tokenizer.from_str(pipeline)
+    reference.no_truncation()
+    reference.no_padding()
+    written_out = json.loads(reference.to_str())
+    objection = shape_objection(written_out)
+    if written_out["model"].get("dropout"):
+        raise ValueError("its BPE dropout gives other ids on every run; set dropout to null in tokenizer.json")
+    if written_out["model"]["type"] == "Unigram" and not uses_file:
+        return description(vocabulary, objection=objection), ""
+
+    vocabulary = reference.get_vocab()
+    prefix, suffix = _wrapping(reference)
+    if uses_file and config_file.exists():
+        config = json.loads(config_file.read_bytes())
+        prefix = _as_configured(prefix, vocabulary.get(tokens.get("bos_token", "")), config.get("add_bos_token"))
+        suffix = _as_configured(suffix, vocabulary.get(tokens.get("eos_token", "")), config.get("add_eos_token"))
+    differing = (
+        text
+        for text in probe_texts([])
+        if auto(text)["input_ids"] != [*prefix, *reference.encode(text, add_special_tokens=False).ids, *suffix]
+    )
+    details = {"prefix_ids": prefix, "suffix_ids": suffix, "differs_on": min(differing, key=len, default=None)}
+    return description(vocabulary, objection=objection, **details), pipeline if objection else json.dumps(written_out)
+
+
+def main(folder: str, source: str, trust: str, result_path: str) -> None:
+    """The result goes to a file, because a tokenizer's own code may print."""
+    try:
+        description, pipeline = describe(Path(folder), source, trust == "trust")
+    except Exception as error:  # loading runs other people's parsers and code
+        Path(result_path).write_text(first_line(error).replace(folder, "its folder"), "utf-8")
+        sys.exit(ExitStatus.REFUSED)
+    Path(result_path).write_text(f"{description.model_dump_json()}\n{pipeline}", "utf-8")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,44 @@
+"""Encoding a batch with the fastest engine at hand, and checking a sample of it against the reference."""
+
+from collections import Counter
+
+import numpy as np
+
+from feedmill.corpus.ragged import Ragged
+from feedmill.corpus.tokenizer.description import TokenizerSpec
+from feedmill.corpus.tokenizer.engines import Engines
+from feedmill.errors import FeedmillError
+
+
+class EngineMismatchError(FeedmillError):
+    """The fast engine gave wrong ids, so all that it gave must be done again."""
+
+
+class Encoder:
+    """Serves one batch, and counts what it did."""
+
+    def __init__(self, spec: TokenizerSpec, engines: Engines, check_share: float, check_first: bool) -> None:
+        self._spec, self._engines = spec, engines
+        self._check_share, self._check_first = check_share, check_first
+        self.counts: Counter[str] = Counter()
+
+    def encode(self, texts: list[str], with_special: bool = False) -> Ragged:
+        if not self._engines.fast or not texts:
+            return self._engines.reference.encode(texts, with_special)
+        bare, routed = self._engines.fast.encode(texts, self._engines.reference)
+        self.counts.update(fast_texts=len(texts) - routed, routed_texts=routed)
+        self._check_sample(texts, bare)
+        return bare.wrap(self._spec.prefix_ids, self._spec.suffix_ids) if with_special else bare
+
+    def _check_sample(self, texts: list[str], bare: Ragged) -> None:
+        # Seeded by the batch itself, so that a rerun checks the same texts.
+        is_chosen = np.random.default_rng([len(texts), len(bare.ids)]).random(len(texts)) < self._check_share
+        is_chosen[0] |= self._check_first
+        chosen = np.flatnonzero(is_chosen)
+        right = self._engines.reference.encode([texts[number] for number in chosen])
+        for number, ids, right_ids in zip(chosen, bare.take(chosen).to_lists(), right.to_lists(), strict=True):
+            if ids != right_ids:
+                raise EngineMismatchError(
+                    f"the fast engine gave wrong ids for the text that starts {texts[number][:80]!r}"
+                )
+        self.counts.update(sampled_texts=len(chosen))

@@ -1,0 +1,111 @@
+"""Resolving a tokenizer once a run, so that all workers use the same one and none needs the hub."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from feedmill import storage
+from feedmill.corpus.tokenizer import files
+from feedmill.corpus.tokenizer.description import Description, TokenizerSpec
+from feedmill.corpus.tokenizer.shapes import installation_objection
+from feedmill.errors import ConfigError, ExitStatus, FeedmillError
+from feedmill.hashing import content_hasher, hash_blocks, key_of
+from feedmill.manifest import library_versions
+
+DESCRIPTION_VERSION = 1
+PIPELINE_FILE = "pipeline.json"
+MISMATCH_FILE = "fast-engine-mismatch"
+
+
+@dataclass(frozen=True)
+class ResolvedTokenizer:
+    spec: TokenizerSpec
+    files: dict[str, bytes]
+    """What belongs in `spec.folder`."""
+
+    def store(self) -> TokenizerSpec:
+        for path, data in self.files.items():
+            if storage.read_if_present(uri := storage.join(self.spec.folder, path)) != data:
+                storage.write_bytes(uri, data)
+        return self.spec
+
+
+def hash_files(contents: dict[str, bytes]) -> str:
+    return key_of({path: hash_blocks([data], content_hasher()) for path, data in sorted(contents.items())})
+
+
+def _run_describe(name: str, contents: dict[str, bytes], source: str, trust_remote_code: bool) -> bytes:
+    trust = "trust" if trust_remote_code else "distrust"
+    with files.as_folder(contents) as folder, NamedTemporaryFile() as result:
+        # -P keeps the user's working directory off the import path.
+        command = [sys.executable, "-P", "-m", "feedmill.corpus.tokenizer.describe", folder, source, trust, result.name]
+        process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        answer = Path(result.name).read_bytes()
+    if process.returncode == ExitStatus.REFUSED:
+        has_code = not trust_remote_code and b'"auto_map"' in contents.get("tokenizer_config.json", b"")
+        fix = "If you trust its code, set trust_remote_code=true." if has_code else "Check its files."
+        raise ConfigError(f"The tokenizer {name} cannot be loaded: {answer.decode()}. {fix}")
+    if process.returncode:
+        raise RuntimeError(f"Describing the tokenizer {name} ended with {process.returncode}: {process.stderr}")
+    return answer
+
+
+def _describe(name: str, contents: dict[str, bytes], source: str, trust_remote_code: bool) -> bytes:
+    """Kept in the user's cache, since every output that uses this tokenizer would ask the same."""
+    versions = library_versions("tokenizers", "transformers")
+    key = key_of(DESCRIPTION_VERSION, hash_files(contents), source, trust_remote_code, versions)
+    cache = storage.absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    uri = storage.join(cache, "feedmill", "tokenizers", key)
+    with suppress(FeedmillError):
+        checksum, _, answer = storage.read_bytes(uri).partition(b"\n")
+        if checksum == hash_blocks([answer], content_hasher()).encode():
+            return answer
+    answer = _run_describe(name, contents, source, trust_remote_code)
+    with suppress(FeedmillError):  # a read-only home costs time, no more
+        storage.write_bytes(uri, hash_blocks([answer], content_hasher()).encode() + b"\n" + answer)
+    return answer
+
+
+def resolve(
+    name: str, work_folder: str | None, source: str = "file", engine: str = "auto", trust_remote_code: bool = False
+) -> ResolvedTokenizer:
+    """Writes nothing to `work_folder`."""
+    contents = files.fetch(name)
+    head, _, pipeline = _describe(name, contents, source, trust_remote_code).partition(b"\n")
+    description = Description.model_validate_json(head)
+    needed = {PIPELINE_FILE: pipeline} if pipeline else contents
+    fingerprint = hash_files(needed)
+    folder = storage.join(work_folder, "tokenizer", fingerprint[:32]) if work_folder else ""
+    mismatch = (storage.read_if_present(storage.join(folder, MISMATCH_FILE)) or b"").decode() if folder else ""
+    objection = (
+        ("engine is set to reference" if engine == "reference" else None)
+        or description.objection
+        or installation_objection()
+        or mismatch
+    )
+    spec = TokenizerSpec(
+        **description.model_dump() | {"objection": objection or None},
+        name=name,
+        mismatch=mismatch or None,
+        fingerprint=fingerprint,
+        folder=folder,
+        needs_transformers=not pipeline,
+        trust_remote_code=trust_remote_code,
+    )
+    return ResolvedTokenizer(spec, needed)
+
+
+def distrust_fast_engine(spec: TokenizerSpec, why: str) -> None:
+    """Remembered, because a later run's sample may miss the document that showed it."""
+    storage.write_bytes(storage.join(spec.folder, MISMATCH_FILE), why.encode())
+
+
+def remove_other_tokenizers(spec: TokenizerSpec) -> None:
+    for folder in storage.list_folder(storage.parent(spec.folder)).folders:
+        if folder != spec.folder and len(storage.name(folder)) == len(storage.name(spec.folder)):
+            storage.remove(storage.join(folder, PIPELINE_FILE))
+            storage.remove_folder_if_empty(folder)

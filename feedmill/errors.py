@@ -1,0 +1,57 @@
+"""Errors that are not our fault. Each is shown as its message alone, and sets the exit status."""
+
+import importlib
+from enum import IntEnum
+from types import ModuleType
+
+
+class ExitStatus(IntEnum):
+    DONE = 0
+    CHECK_FAILED = 1
+    REFUSED = 2
+    TRY_AGAIN = 3
+    OUR_FAULT = 4
+    INTERRUPTED = 130
+
+
+class FeedmillError(Exception):
+    """The message says where, what, and what to change."""
+
+    exit_status = ExitStatus.REFUSED
+
+
+class ConfigError(FeedmillError):
+    """A setting is wrong."""
+
+
+class InputError(FeedmillError):
+    """The data is wrong, missing or forbidden."""
+
+
+class MissingFileError(InputError):
+    """A file does not exist."""
+
+
+class NotReadyError(FeedmillError):
+    """The same command may work later."""
+
+    exit_status = ExitStatus.TRY_AGAIN
+
+
+class TransientStorageError(NotReadyError):
+    """Storage failed in a way that usually passes. This is the only error that a task retries."""
+
+
+def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{needed_for} needs {module}, which is not installed. "
+            f"In feedmill's source folder, run: pip install '.[{extra}]'"
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(". ")

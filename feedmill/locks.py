@@ -1,0 +1,131 @@
+"""One writer at a time: `flock` on a local disk, a lease on S3.
+
+A lease is a small object that is created only if absent and rewritten only if unchanged. Its holder rewrites
+it every few seconds; one that the server has not seen rewritten for `LEASE_SECONDS` may be taken over.
+"""
+
+import fcntl
+import threading
+import time
+import uuid
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Protocol
+
+from feedmill import storage
+from feedmill.errors import FeedmillError, NotReadyError
+
+LEASE_SECONDS = 30.0
+RENEWALS_PER_LEASE = 6
+
+
+class Lock(Protocol):
+    def check(self) -> None:
+        """Fail unless the lock is still ours."""
+
+    def release(self) -> None: ...
+
+
+def acquire(uri: str, guarded: str) -> Lock:
+    """Take the lock at `uri`, or refuse in the name of `guarded` if a live run holds it."""
+    return Lease(uri, guarded) if storage.is_s3(uri) else FileLock(uri, guarded)
+
+
+def _busy(guarded: str) -> NotReadyError:
+    return NotReadyError(f"{guarded}: another run is writing here. Wait for it to end, then run again.")
+
+
+def _lost(guarded: str) -> NotReadyError:
+    return NotReadyError(f"{guarded}: this run lost its lock, so it publishes nothing. Run again.")
+
+
+class FileLock:
+    def __init__(self, path: str, guarded: str) -> None:
+        self._path, self._guarded = Path(path), guarded
+        with storage.backend(guarded):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("ab")
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._file.close()
+                raise _busy(guarded) from None
+        self._taken = storage.stat(path)
+
+    def check(self) -> None:
+        # Once the file is deleted, another run can lock a new one of the same name.
+        now = storage.stat(str(self._path))
+        if not (now and self._taken and now.version == self._taken.version):
+            raise _lost(self._guarded)
+
+    def release(self) -> None:
+        self._file.close()
+
+
+class Lease:
+    def __init__(self, uri: str, guarded: str) -> None:
+        self._uri, self._guarded = uri, guarded
+        self._owner = uuid.uuid4().hex.encode()
+        self._etag: str | None = None
+        self._renewing = threading.Lock()
+        self._released = threading.Event()
+        while not self._write():
+            self._etag = self._wait_for_expiry()
+        threading.Thread(target=self._keep_alive, daemon=True).start()
+
+    def _write(self) -> bool:
+        from feedmill.storage import s3
+
+        condition = {"IfMatch": self._etag} if self._etag else {"IfNoneMatch": "*"}
+        with storage.backend(self._guarded):
+            try:
+                # New content each time gives a new ETag, by which others see that we live.
+                body = self._owner + uuid.uuid4().hex.encode()
+                self._etag = s3.call("put_object", self._uri, Body=body, **condition)["ETag"]
+                return True
+            except OSError as error:
+                if s3.http_status(error) not in (404, 409, 412):
+                    raise
+        # The refusal may be of a repeated request whose first try was stored, though its answer was lost.
+        info = storage.stat(self._uri)
+        if info and (storage.read_if_present(self._uri) or b"").startswith(self._owner):
+            self._etag = info.version
+            return True
+        return False
+
+    def _wait_for_expiry(self) -> str | None:
+        """The ETag of a lease whose holder is dead, or None if it was given up."""
+        from feedmill.storage import s3
+
+        first_seen = None
+        while True:
+            with storage.backend(self._guarded):
+                try:
+                    head = s3.call("head_object", self._uri)
+                except FileNotFoundError:
+                    return None
+            first_seen = first_seen or head["ETag"]
+            if head["ETag"] != first_seen:
+                raise _busy(self._guarded)
+            # Both times are the server's, so our clock does not matter.
+            now = parsedate_to_datetime(head["ResponseMetadata"]["HTTPHeaders"]["date"])
+            if (now - head["LastModified"]).total_seconds() > LEASE_SECONDS:
+                return str(first_seen)
+            time.sleep(LEASE_SECONDS / RENEWALS_PER_LEASE / 4)
+
+    def _keep_alive(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
+            with suppress(FeedmillError):  # the run's own check, before its next step, reports it
+                self.check()
+
+    def check(self) -> None:
+        with self._renewing:
+            if self._released.is_set() or not self._write():
+                raise _lost(self._guarded)
+
+    def release(self) -> None:
+        with self._renewing, suppress(FeedmillError):  # a lease that is left behind expires
+            self._released.set()
+            if self._write():
+                storage.remove(self._uri)

@@ -1,0 +1,130 @@
+"""A run's report, which is stored beside its output as the manifest."""
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from feedmill import __version__, storage
+from feedmill.config import Model
+from feedmill.errors import InputError
+from feedmill.hashing import hash_blocks
+
+FORMAT_VERSION = 1
+"""Of everything that feedmill stores as JSON: manifests, journals and receipts."""
+
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+class DamagedRecordError(InputError):
+    """A manifest or journal cannot be read, so nobody knows which files are ours."""
+
+
+def _stay_inside(path: str) -> str:
+    if any(part in ("", ".", "..") for part in path.split("/")):
+        raise ValueError("a listed file must lie in the output's folder")
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_stay_inside)]
+
+
+class OutputFile(Model):
+    path: RelativePath
+    size_bytes: int
+    sha256: str
+
+    def problem(self, folder: str) -> str | None:
+        """How the stored file differs from this entry, if it does."""
+        uri = storage.join(folder, self.path)
+        info = storage.stat(uri)
+        if info is None:
+            return f"{uri} is missing."
+        if info.size_bytes != self.size_bytes:
+            return f"{uri} has {info.size_bytes:,} bytes, but the manifest says {self.size_bytes:,}."
+        if hash_blocks(storage.read_blocks(uri), hashlib.sha256()) != self.sha256:
+            return f"{uri} has changed since it was written: its SHA-256 differs from the manifest's."
+        return None
+
+
+class InputFile(Model):
+    path: str
+    size_bytes: int
+    fingerprint: str
+
+
+class SubsetCounts(Model):
+    total: int
+    reused: int
+
+
+class Rows(Model):
+    """read = written + dropped."""
+
+    read: int = 0
+    written: int = 0
+    dropped: dict[str, int] = Field(default_factory=dict)
+
+    def __add__(self, other: "Rows") -> "Rows":
+        dropped = add_counts([self.dropped, other.dropped])
+        return Rows(read=self.read + other.read, written=self.written + other.written, dropped=dropped)
+
+
+def add_counts(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for one in counts:
+        total.update(one)
+    return dict(sorted((+total).items()))
+
+
+class Report(Model):
+    """The fields that every job reports. Read as this class, a job's own fields are kept as extras."""
+
+    model_config = ConfigDict(extra="allow")
+
+    job: str
+    format_version: int = FORMAT_VERSION
+    status: Literal["ok"] = "ok"
+    folder: str
+    """Where the outputs were written. Their paths start from the manifest's own folder."""
+    outputs: list[OutputFile]
+    subsets: SubsetCounts
+    rows: Rows
+    warnings: list[str]
+    key: str
+    """The hash of all that made the outputs."""
+    config: dict[str, Any]
+    inputs: list[InputFile]
+    versions: dict[str, str]
+
+
+@functools.cache
+def library_versions(*names: str) -> dict[str, str]:
+    versions = {"feedmill": __version__}
+    for name in names:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def read_stored(uri: str, model: type[Stored]) -> Stored | None:
+    """A manifest or journal, or None if there is none."""
+    data = storage.read_if_present(uri)
+    if data is None:
+        return None
+    try:
+        values = json.loads(data)
+        if (version := values["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{uri} has format version {version}, and this feedmill reads up to {FORMAT_VERSION}. Upgrade feedmill."
+            )
+        return model.model_validate(values)
+    except (ValueError, LookupError, TypeError, ValidationError) as error:
+        raise DamagedRecordError(f"{uri} is damaged, or is not feedmill's. Move it away.") from error

@@ -1,0 +1,157 @@
+"""Which subsets a run has, which of them are done already, and how one gets done.
+
+A stage remembers its last good run in `memo.json`: the cuts and content hashes of each file, under the file's
+version. The memo only saves reading. Without it, subsets are hashed again and find the same receipts.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from pydantic import ValidationError
+
+from feedmill import progress, storage
+from feedmill.config import Model
+from feedmill.errors import InputError, MissingFileError
+from feedmill.hashing import key_of
+from feedmill.inputs import check_unchanged
+from feedmill.manifest import InputFile
+from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
+from feedmill.storage import FileInfo
+from feedmill.subsets import Subset, SubsetReader, hash_content
+
+Build = Callable[[SubsetReader, WorkFiles], Tally]
+
+# Cutting a remote file is mostly waiting.
+CUTTING_THREADS = 8
+
+
+class Memo(Model):
+    recipe: dict[str, Any] = {}
+    cutting: str = ""
+    subsets: dict[str, list[Subset]] = {}
+
+
+@dataclass(frozen=True)
+class Done:
+    """A subset, with its content hash filled in, and the proof that it is done."""
+
+    subset: Subset
+    receipt: Receipt
+    reused: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    stage: Stage
+    files: list[FileInfo]
+    subsets: list[Subset]
+    cutting: str
+    """The hash of the settings that decide the cuts."""
+    stored_keys: set[str]
+    memo: Memo
+
+    @property
+    def may_reuse(self) -> bool:
+        """False on a first run, which then reads each input only once."""
+        return bool(self.stored_keys)
+
+    def pending(self) -> list[Subset]:
+        """The subsets that are not known to be done."""
+        return [
+            subset
+            for subset in self.subsets
+            if not subset.content_hash or self.stage.key(subset.identity(subset.content_hash)) not in self.stored_keys
+        ]
+
+    def explain(self) -> Iterator[tuple[Subset, str | None]]:
+        """Each subset with the reason why a run would build it, or None. This writes nothing."""
+        recipe, before = self.stage.recipe, self.memo.recipe
+        changed = [key for key in {**before, **recipe} if before and recipe.get(key) != before.get(key)]
+        for subset in self.subsets:
+            if not self.may_reuse:
+                yield subset, "no earlier work is used"
+            elif find_done(self.stage, subset):
+                yield subset, None
+            elif changed:
+                yield subset, f"{', '.join(changed)} changed"
+            elif subset.content_hash:
+                yield subset, "its work files are missing or damaged"
+            elif subset.file.uri not in self.memo.subsets:
+                yield subset, "the file is new"
+            else:
+                yield subset, "its content changed" if self.memo.cutting == self.cutting else "the cuts changed"
+
+    def fingerprints(self, done: Sequence[Done]) -> list[InputFile]:
+        return [
+            InputFile(
+                path=file.uri,
+                size_bytes=file.size_bytes,
+                fingerprint=key_of([subset.content_hash for subset in subsets]),
+            )
+            for file, subsets in _by_file(done)
+        ]
+
+    def finish(self, done: Sequence[Done], keep_subsets: bool) -> None:
+        """After a success: remember the hashes, and remove the work that is no longer needed."""
+        subsets = {file.uri: subsets if file.settled else [] for file, subsets in _by_file(done)}
+        memo = Memo(recipe=self.stage.recipe, cutting=self.cutting, subsets=subsets)
+        if memo != self.memo:
+            storage.write_bytes(_memo_uri(self.stage), memo.model_dump_json().encode())
+        self.stage.keep_only(item.receipt for item in done if keep_subsets)
+
+
+def _by_file(done: Sequence[Done]) -> Iterator[tuple[FileInfo, list[Subset]]]:
+    for file, items in groupby(done, key=lambda item: item.subset.file):
+        # A file that is listed twice in a row has each subset twice.
+        yield file, list({item.subset.start: item.subset for item in items}.values())
+
+
+def _memo_uri(stage: Stage) -> str:
+    return storage.join(stage.folder, "memo.json")
+
+
+def make_plan(
+    stage: Stage, files: list[FileInfo], cut: Callable[[FileInfo], list[Subset]], cutting: object, force: bool
+) -> Plan:
+    """`cutting` holds every setting that `cut` depends on."""
+    try:
+        memo = Memo() if force else Memo.model_validate_json(storage.read_bytes(_memo_uri(stage)))
+    except (MissingFileError, ValidationError):
+        memo = Memo()
+    cutting_key = key_of(cutting)
+
+    def subsets_of(file: FileInfo) -> list[Subset]:
+        known = memo.subsets.get(file.uri) if memo.cutting == cutting_key else None
+        return known if known and known[0].file.version == file.version else cut(file)
+
+    with ThreadPoolExecutor(CUTTING_THREADS) as pool:
+        subsets = [subset for of_file in pool.map(subsets_of, files) for subset in of_file]
+    return Plan(stage, files, subsets, cutting_key, set() if force else stage.stored_keys(), memo)
+
+
+def find_done(stage: Stage, subset: Subset) -> Done | None:
+    content_hash = subset.content_hash or hash_content(subset)
+    receipt = stage.find(stage.key(subset.identity(content_hash)))
+    return Done(subset.model_copy(update={"content_hash": content_hash}), receipt, reused=True) if receipt else None
+
+
+def complete_subset(stage: Stage, subset: Subset, build: Build, may_reuse: bool) -> Done:
+    if may_reuse and (done := find_done(stage, subset)):
+        progress.advance(subset.size_bytes)
+        return done
+    reader = SubsetReader(subset)
+    with stage.writing() as files:
+        try:
+            tally = build(reader, files)
+            content_hash = reader.content_hash()
+        except InputError:
+            if storage.stat(subset.file.uri):
+                check_unchanged([subset.file])  # a file that is being rewritten is not a bad file
+            raise
+        # Parquet and Arrow are parsed and hashed in two passes, which must have seen the same bytes.
+        check_unchanged([subset.file])
+    receipt = stage.save(stage.key(subset.identity(content_hash)), files, tally)
+    return Done(subset.model_copy(update={"content_hash": content_hash}), receipt, reused=False)

@@ -1,0 +1,145 @@
+"""Receipts: the only cache.
+
+A stage keeps its work in one flat folder. Work files have random names, so racing writers never meet.
+`<key>.json` is written after them and names each with its size and hash. The key is the hash of the
+stage's recipe and of the content that was read, so a receipt can be absent but never stale.
+"""
+
+import re
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from pydantic import ValidationError
+
+from feedmill import storage
+from feedmill.config import Model
+from feedmill.errors import MissingFileError, NotReadyError
+from feedmill.hashing import content_hasher, hash_blocks, key_of
+from feedmill.manifest import FORMAT_VERSION, Rows
+
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.json|[0-9a-f]{32}\.(work|part)")
+
+
+class WorkFile(Model):
+    name: str
+    size_bytes: int
+    content_hash: str
+    version: str
+    """While storage gives the same version, the file need not be hashed to be trusted for reuse."""
+
+
+class Tally(Model):
+    """What a subset held. It says nothing about where the subset lay, or which limits applied."""
+
+    rows: Rows = Rows()
+    lines: int = 0
+    """How far the subset moves the line or row number in its file."""
+    counts: dict[str, int] = {}
+    notes: list[str] = []
+
+
+class Receipt(Model):
+    format_version: int = FORMAT_VERSION
+    key: str
+    files: dict[str, WorkFile]
+    tally: Tally
+
+
+class WorkFiles:
+    """The files that one piece of work writes, by role."""
+
+    def __init__(self, folder: str, stack: ExitStack) -> None:
+        self._folder, self._stack = folder, stack
+        self.writers: dict[str, storage.Writer] = {}
+
+    def __getitem__(self, role: str) -> storage.Writer:
+        if role not in self.writers:
+            uri = storage.join(self._folder, f"{uuid.uuid4().hex}.work")
+            self.writers[role] = self._stack.enter_context(storage.create(uri, content_hasher()))
+        return self.writers[role]
+
+
+class Stage(Model):
+    """One kind of cached work, and where its receipts lie."""
+
+    folder: str
+    recipe: dict[str, Any]
+    """All that decides the bytes, apart from the input: the stage's version, settings, the tokenizer."""
+
+    def key(self, *content: object) -> str:
+        return key_of(self.recipe, *content)
+
+    def receipt_uri(self, key: str) -> str:
+        return storage.join(self.folder, f"{key}.json")
+
+    def find(self, key: str) -> Receipt | None:
+        """The receipt for `key`, if it and all its files are whole."""
+        try:
+            receipt = Receipt.model_validate_json(storage.read_bytes(self.receipt_uri(key)))
+        except (MissingFileError, ValidationError):
+            return None
+        is_valid = (receipt.format_version, receipt.key) == (FORMAT_VERSION, key)
+        return receipt if is_valid and all(map(self._is_intact, receipt.files.values())) else None
+
+    def _is_intact(self, file: WorkFile) -> bool:
+        info = storage.stat(storage.join(self.folder, file.name))
+        if info is None or info.size_bytes != file.size_bytes:
+            return False
+        return (
+            info.version == file.version
+            or hash_blocks(storage.read_blocks(info.uri), content_hasher()) == file.content_hash
+        )
+
+    @contextmanager
+    def writing(self) -> Iterator[WorkFiles]:
+        with ExitStack() as stack:
+            yield WorkFiles(self.folder, stack)
+
+    def save(self, key: str, written: WorkFiles, tally: Tally) -> Receipt:
+        files = {}
+        for role, writer in written.writers.items():
+            info = storage.stat(writer.uri)
+            files[role] = WorkFile(
+                name=storage.name(writer.uri),
+                size_bytes=writer.size_bytes,
+                content_hash=writer.digest,
+                version=info.version if info else "",
+            )
+        receipt = Receipt(key=key, files=files, tally=tally)
+        storage.write_bytes(self.receipt_uri(key), receipt.model_dump_json().encode())
+        return receipt
+
+    def read(self, receipt: Receipt, role: str) -> Iterator[bytes]:
+        """A work file's blocks. The iteration fails at its end if they are not what the receipt says."""
+        file, hasher = receipt.files[role], content_hasher()
+        uri = storage.join(self.folder, file.name)
+        try:
+            for block in storage.read_blocks(uri):
+                hasher.update(block)
+                yield block
+            is_whole = hasher.hexdigest() == file.content_hash
+        except MissingFileError:
+            is_whole = False
+        if not is_whole:
+            storage.remove(self.receipt_uri(receipt.key))
+            raise NotReadyError(f"{uri}: this work file is damaged. Run again, and it will be rebuilt.")
+
+    def read_bytes(self, receipt: Receipt, role: str) -> bytes:
+        return b"".join(self.read(receipt, role))
+
+    def stored_keys(self) -> set[str]:
+        names = (storage.name(file.uri) for file in storage.list_folder(self.folder).files)
+        return {name.removesuffix(".json") for name in names if _OUR_NAMES.fullmatch(name) and ".json" in name}
+
+    def keep_only(self, receipts: Iterable[Receipt]) -> None:
+        """Remove all our other files. Only the holder of the work folder's lock may."""
+        needed = set()
+        for receipt in receipts:
+            needed |= {f"{receipt.key}.json", *(file.name for file in receipt.files.values())}
+        for file in storage.list_folder(self.folder).files:
+            name = storage.name(file.uri)
+            if _OUR_NAMES.fullmatch(name) and name not in needed:
+                storage.remove(file.uri)
+        storage.abandon_uploads(f"{self.folder}/")

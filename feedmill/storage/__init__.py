@@ -1,0 +1,188 @@
+"""The one door to files, local or on S3. Whatever goes wrong behind it comes out as one of our errors."""
+
+import io
+import os
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, BinaryIO
+
+from feedmill.errors import MissingFileError
+from feedmill.hashing import Hasher
+from feedmill.storage import local
+from feedmill.storage.base import Backend, FileInfo, Listing, Ticket
+from feedmill.storage.paths import absolute, is_s3, join, name, parent
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+__all__ = ["FileInfo", "Listing", "Ticket", "absolute", "is_s3", "join", "name", "parent"]
+
+BLOCK_BYTES = 4 * 2**20
+
+
+@contextmanager
+def backend(uri: str) -> Iterator[Backend]:
+    """The storage that holds `uri`, with its errors put into our words."""
+    if is_s3(uri):
+        from feedmill.storage import s3
+
+        try:
+            yield s3.S3Backend()
+        except s3.ERRORS as error:
+            raise s3.explain(uri, error) from error
+    else:
+        try:
+            yield local.LocalBackend()
+        except OSError as error:
+            raise local.explain(uri, error) from error
+
+
+def stat(uri: str) -> FileInfo | None:
+    """None unless `uri` is a file."""
+    with backend(uri) as store:
+        return store.stat(uri)
+
+
+def stat_many(uris: Iterable[str]) -> dict[str, FileInfo]:
+    """The files among `uris` that exist. On S3, one listing answers for many neighbours."""
+    by_folder = defaultdict(set)
+    for uri in uris:
+        by_folder[parent(uri)].add(uri)
+    found: dict[str, FileInfo] = {}
+    for folder, wanted in by_folder.items():
+        infos = list_folder(folder).files if is_s3(folder) and len(wanted) > 16 else map(stat, wanted)
+        found.update((info.uri, info) for info in infos if info and info.uri in wanted)
+    return found
+
+
+def list_folder(uri: str) -> Listing:
+    """A folder's direct entries, by code point. An absent folder is empty."""
+    with backend(uri) as store:
+        listing = store.list_folder(uri)
+    return Listing(sorted(listing.files, key=lambda file: file.uri), sorted(listing.folders))
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, uri: str, file: BinaryIO) -> None:
+        self._uri, self._file = uri, file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        with backend(self._uri):
+            return int(self._file.readinto(buffer))  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def open_file(uri: str) -> BinaryIO:
+    """Open for reading. On S3 each read past a small buffer is one request, so read in large blocks."""
+    with backend(uri) as store:
+        return io.BufferedReader(_Reader(uri, store.open(uri)), 2**16)
+
+
+def read_blocks(uri: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+    with open_file(uri) as file:
+        file.seek(start)
+        while block := file.read(BLOCK_BYTES if end is None else min(BLOCK_BYTES, end - file.tell())):
+            yield block
+
+
+def read_bytes(uri: str) -> bytes:
+    with backend(uri) as store:
+        return store.read_bytes(uri)
+
+
+def read_if_present(uri: str) -> bytes | None:
+    try:
+        return read_bytes(uri)
+    except MissingFileError:
+        return None
+
+
+class Writer:
+    """A new file that is hashed as it is written.
+
+    A `durable` one survives a power cut once finished, and stays out of sight until `commit`.
+    """
+
+    def __init__(self, uri: str, scratch: str, hasher: Hasher | None = None, durable: bool = False) -> None:
+        self.uri, self.scratch, self.size_bytes = uri, scratch, 0
+        self._hasher = hasher
+        with backend(uri) as store:
+            self._upload = store.begin(uri, scratch, durable)
+
+    def write(self, data: bytes | memoryview) -> None:
+        if not (view := memoryview(data)).nbytes:
+            return
+        view = view.cast("B")
+        with backend(self.uri):
+            self._upload.write(view)
+        self.size_bytes += len(view)
+        if self._hasher:
+            self._hasher.update(view)
+
+    @property
+    def digest(self) -> str:
+        assert self._hasher
+        return self._hasher.hexdigest()
+
+    def finish(self) -> Ticket:
+        with backend(self.uri):
+            return self._upload.finish()
+
+    def abort(self) -> None:
+        with backend(self.uri):
+            self._upload.abort()
+
+
+def commit(uri: str, scratch: str, ticket: Ticket) -> None:
+    with backend(uri) as store:
+        store.commit(uri, scratch, ticket)
+
+
+@contextmanager
+def create(uri: str, hasher: Hasher | None = None, scratch_folder: str | None = None) -> Iterator[Writer]:
+    """Write a file that appears whole or not at all."""
+    scratch = join(scratch_folder or parent(uri), f"{uuid.uuid4().hex}.part")
+    # The few small files that are written through a scratch folder are the ones that must outlive a power cut.
+    writer = Writer(uri, scratch, hasher, durable=scratch_folder is not None and not is_s3(uri))
+    try:
+        yield writer
+        commit(uri, scratch, writer.finish())
+    except BaseException:
+        writer.abort()
+        raise
+
+
+def write_bytes(uri: str, data: bytes, scratch_folder: str | None = None) -> None:
+    with create(uri, scratch_folder=scratch_folder) as writer:
+        writer.write(data)
+
+
+def abandon_uploads(prefix: str, exact: bool = False) -> None:
+    """Drop what killed runs left half-uploaded at `prefix`. Only the holder of its lock may."""
+    with backend(prefix) as store:
+        store.abandon_uploads(prefix, exact)
+
+
+def remove_folder_if_empty(uri: str) -> None:
+    if not is_s3(uri):
+        with suppress(OSError):
+            os.rmdir(uri)
+
+
+def remove(uri: str) -> None:
+    with backend(uri) as store:
+        store.remove(uri)

@@ -1,0 +1,235 @@
+"""Cutting files into subsets at record ends, and reading a subset while hashing it.
+
+Cuts lie at multiples of the subset size, moved forward to the next record's start. So they depend on
+nothing that comes later in the file, and an appended tail moves none of them.
+"""
+
+import io
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from enum import StrEnum
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from feedmill import progress, storage
+from feedmill.config import Model
+from feedmill.errors import InputError, first_line
+from feedmill.hashing import content_hasher, hash_blocks, key_of
+from feedmill.inputs import compression_of
+from feedmill.storage import BLOCK_BYTES, FileInfo
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+class Cut(StrEnum):
+    LINES = "lines"
+    """The lines that start in the byte range. The reader finds their ends, so planning reads nothing."""
+    BYTES = "bytes"
+    """Exactly the byte range."""
+    ROW_GROUPS = "row_groups"
+
+
+class Subset(Model):
+    file: FileInfo
+    cut: Cut
+    start: int
+    end: int
+    """A byte range, or a range of Parquet row groups."""
+    size_bytes: int
+    layout: dict[str, Any]
+    """What a parser needs beside the bytes, such as the format and a CSV file's header."""
+    content_hash: str | None = None
+    """Known when an earlier run hashed this part of this version of the file."""
+
+    @property
+    def name(self) -> str:
+        return storage.name(self.file.uri) + (f"@{self.start}" if self.start else "")
+
+    def identity(self, content_hash: str) -> str:
+        """All that a parser gets to see. A file's start is special: it may hold a BOM or a header."""
+        return key_of(content_hash, self.layout, self.start == 0, compression_of(self.file.uri))
+
+
+def _between(file: FileInfo, cut: Cut, starts: list[int], layout: dict[str, Any]) -> list[Subset]:
+    return [
+        Subset(file=file, cut=cut, start=start, end=end, size_bytes=end - start, layout=layout)
+        for start, end in pairwise([*starts, file.size_bytes])
+    ]
+
+
+def whole_file(file: FileInfo, layout: dict[str, Any]) -> list[Subset]:
+    return _between(file, Cut.BYTES, [0], layout)
+
+
+def cut_lines(file: FileInfo, subset_bytes: int, layout: dict[str, Any]) -> list[Subset]:
+    if compression_of(file.uri):
+        return whole_file(file, layout)
+    return _between(file, Cut.LINES, [0, *range(subset_bytes, file.size_bytes, subset_bytes)], layout)
+
+
+def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], delimiter: str) -> list[Subset]:
+    """Cut at line ends outside quotes, which takes one pass over the file."""
+    if compression_of(file.uri) or file.size_bytes <= subset_bytes:
+        return whole_file(file, layout)
+    # A quote opens a field only at the field's start; elsewhere, as in 5" disk, it is text.
+    at_field_start = rb"(?:(?<![^%s\r\n])|(?<=\A\xef\xbb\xbf))" % re.escape(delimiter.encode())
+    outside_quotes = re.compile(rb'(?:[^"]++|%s"(?:[^"]++|"")*+"|(?!%s)")*+' % (at_field_start, at_field_start))
+    rest_of_quotes = re.compile(rb'(?:[^"]++|"")*+"')
+    starts, position, is_quoted, has_record = [0], 0, False, False
+    with storage.open_file(file.uri) as source:
+        while position < file.size_bytes:
+            next_cut = (starts[-1] // subset_bytes + 1) * subset_bytes
+            block = source.read(min(max(next_cut - position - 1, 0), BLOCK_BYTES)) + source.readline()
+            if not block:
+                break
+            position += len(block)
+            has_record = has_record or bool(block.strip(b"\xef\xbb\xbf\r\n"))
+            closing_quote = rest_of_quotes.match(block) if is_quoted else None
+            if closing_quote or not is_quoted:
+                scanned = outside_quotes.match(block, closing_quote.end() if closing_quote else 0)
+                is_quoted = scanned is not None and scanned.end() < len(block)
+            if has_record and not is_quoted and next_cut <= position < file.size_bytes:
+                starts.append(position)
+    return _between(file, Cut.BYTES, starts, layout)
+
+
+@contextmanager
+def open_parquet(uri: str) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with storage.open_file(uri) as file, unreadable_as("Parquet", uri):
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
+
+
+@contextmanager
+def unreadable_as(kind: str, uri: str) -> Iterator[None]:
+    """Blame the file for whatever Arrow cannot decode."""
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise InputError(
+            f"{uri}: cannot be read as {kind} ({first_line(error)}). It may be cut short: copy it again."
+        ) from error
+
+
+def _columns(row_group: Any) -> list[Any]:
+    return [row_group.column(index) for index in range(row_group.num_columns)]
+
+
+def cut_parquet(file: FileInfo, subset_bytes: int, layout: dict[str, Any]) -> list[Subset]:
+    with open_parquet(file.uri) as parquet:
+        groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+    subsets, start, size_bytes = [], 0, 0
+    for end, group in enumerate(groups, 1):
+        size_bytes += group.total_byte_size
+        if size_bytes >= subset_bytes or end == len(groups):
+            subsets.append(
+                Subset(file=file, cut=Cut.ROW_GROUPS, start=start, end=end, size_bytes=size_bytes, layout=layout)
+            )
+            start, size_bytes = end, 0
+    return subsets
+
+
+def _line_blocks(subset: Subset) -> Generator[bytes, None, None]:
+    with storage.open_file(subset.file.uri) as file:
+        if subset.start:
+            file.seek(subset.start - 1)
+            file.readline(subset.end - subset.start + 1)
+        block = b"\n"
+        while more := file.read(min(BLOCK_BYTES, subset.end - file.tell())):
+            yield (block := more)
+        if not block.endswith(b"\n"):
+            yield file.readline()
+
+
+def _row_group_blocks(subset: Subset) -> Generator[bytes, None, None]:
+    with open_parquet(subset.file.uri) as parquet:
+        yield parquet.schema_arrow.remove_metadata().serialize().to_pybytes()
+        groups = [parquet.metadata.row_group(index) for index in range(subset.start, subset.end)]
+    with storage.open_file(subset.file.uri) as file:
+        for column in (column for group in groups for column in _columns(group)):
+            yield f"{column.compression} {column.num_values}".encode()
+            file.seek(min(filter(None, [column.dictionary_page_offset, column.data_page_offset]), default=0))
+            for done in range(0, column.total_compressed_size, BLOCK_BYTES):
+                yield file.read(min(BLOCK_BYTES, column.total_compressed_size - done))
+
+
+def _blocks(subset: Subset) -> Generator[bytes, None, None]:
+    if subset.cut is Cut.LINES:
+        yield from _line_blocks(subset)
+    elif subset.cut is Cut.ROW_GROUPS:
+        yield from _row_group_blocks(subset)
+    else:
+        yield from storage.read_blocks(subset.file.uri, subset.start, subset.end)
+
+
+def hash_content(subset: Subset) -> str:
+    def watched() -> Iterator[bytes]:
+        for block in _blocks(subset):
+            progress.advance(0)
+            yield block
+
+    return hash_blocks(watched(), content_hasher())
+
+
+class SubsetReader(io.RawIOBase):
+    """A subset's bytes, hashed on their way to the parser."""
+
+    def __init__(self, subset: Subset) -> None:
+        self.subset = subset
+        self._blocks = _blocks(subset)
+        self._hasher = content_hasher()
+        self._rest = memoryview(b"")
+        self._unreported_bytes = subset.size_bytes
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        if not self._rest:
+            self._rest = memoryview(self._next_block())
+        target = memoryview(buffer).cast("B")
+        count = min(len(target), len(self._rest))
+        target[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+    def _next_block(self) -> bytes:
+        block = next(filter(None, self._blocks), b"")
+        self._hasher.update(block)
+        reported = min(len(block), self._unreported_bytes) if block else self._unreported_bytes
+        self._unreported_bytes -= reported
+        progress.advance(reported)
+        return block
+
+    @contextmanager
+    def stream(self) -> Iterator[BinaryIO]:
+        """The bytes, decompressed."""
+        with decompressed(self.subset.file.uri, self) as stream:
+            yield stream
+
+    def content_hash(self) -> str:
+        """The hash of the whole subset: what was parsed, and whatever the parser left unread."""
+        while self._next_block():
+            pass
+        return self._hasher.hexdigest()
+
+    def close(self) -> None:
+        """Stay open: a parser closes its stream before the hash is asked for."""
+
+
+@contextmanager
+def decompressed(uri: str, raw: Any) -> Iterator[BinaryIO]:
+    if compression := compression_of(uri):
+        import pyarrow
+
+        # Unlike the zstandard package, Arrow reads every frame and notices a file that is cut short.
+        with unreadable_as(compression, uri), closing(pyarrow.CompressedInputStream(raw, compression)) as stream:
+            yield io.BufferedReader(stream, 2**18)
+    else:
+        yield io.BufferedReader(raw, 2**18)

@@ -1,0 +1,112 @@
+"""Running tasks: one in the flow's own thread, or many on a runner that is chosen at run time."""
+
+import math
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing, contextmanager, suppress
+from typing import Any, ParamSpec, TypeVar, cast
+
+from prefect import Task
+from prefect.client.orchestration import get_client
+from prefect.futures import PrefectFuture
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Crashed
+from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
+from prefect.utilities.annotations import quote
+
+from feedmill import progress
+from feedmill.errors import NotReadyError, import_extra
+from feedmill.planning import Build, Done, Plan
+from feedmill.tasks.common import SubsetGroup, log
+from feedmill.workers import Execution
+
+Parameters = ParamSpec("Parameters")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Each task costs the Prefect server work, so many subsets share one.
+MOST_TASKS = 256
+MOST_POOLS_WITHOUT_PROGRESS = 3
+
+
+def run(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+    """A task's result, also when it is Cached: a plain call would then return the state."""
+    # Unless quoted, every element of an argument is searched for futures.
+    state = cast(Any, task)(*map(quote, arguments), **keywords, return_state=True)
+    return cast(Result, state.result())
+
+
+def _make_runner(execution: Execution) -> TaskRunner[Any]:
+    if execution.runner == "threads":
+        return ThreadPoolTaskRunner(max_workers=execution.workers)
+    if execution.runner == "processes":
+        return ProcessPoolTaskRunner(max_workers=execution.workers)
+    dask_runner = import_extra("prefect_dask", "dask", "runner=dask").DaskTaskRunner
+    cluster = {"n_workers": execution.workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {"address": execution.dask_address} if execution.dask_address else {"cluster_kwargs": cluster}
+    return cast(TaskRunner[Any], dask_runner(**options))
+
+
+def _mark_crashed(future: PrefectFuture[Any]) -> None:
+    """A dead worker's task would stay Running for ever."""
+    with suppress(Exception), get_client(sync_client=True) as client:  # it may never have reached the server
+        client.set_task_run_state(future.task_run_id, Crashed(message="Its worker was killed."), force=True)
+
+
+def map_task(task: Task[[Item], Result], items: Sequence[Item], execution: Execution) -> Generator[Result, None, None]:
+    """Results in order. When a worker process is killed, a new pool takes over what is unfinished."""
+    (parameter,) = task.fn.__code__.co_varnames[:1]
+    finished: dict[int, Result] = {}
+    position = failed_pools = 0
+    stop = threading.Event()
+    while position < len(items):
+        with _make_runner(execution) as runner:
+            # Workers that were not told our server would each start a temporary one.
+            api_url = str(get_client(sync_client=True).api_url)
+            with temporary_settings({PREFECT_API_URL: api_url}), progress.stopped_by(stop):
+                futures = {
+                    number: runner.submit(task, {parameter: quote(items[number])})
+                    for number in range(position, len(items))
+                    if number not in finished
+                }
+            try:
+                while position < len(items):
+                    yield finished.pop(position) if position in finished else futures.pop(position).result()
+                    position, failed_pools = position + 1, 0
+            except BrokenProcessPool:
+                failed_pools += 1
+                for number, future in futures.items():
+                    try:
+                        finished[number] = future.result()
+                    except BrokenProcessPool:
+                        _mark_crashed(future)
+            except BaseException:
+                stop.set()
+                raise
+        if failed_pools == MOST_POOLS_WITHOUT_PROGRESS:
+            raise NotReadyError("Workers keep being killed, probably for lack of memory. Lower workers and run again.")
+        if failed_pools:
+            log.info("A worker was killed, probably for lack of memory. Starting new ones.")
+
+
+@contextmanager
+def mapped_subsets(
+    task: Task[[SubsetGroup], list[Done]], step: str, plan: Plan, build: Build, execution: Execution
+) -> Iterator[Iterator[Done]]:
+    """The plan's subsets as they are done, in order. Leaving the block stops the rest."""
+    size = max(1, math.ceil(len(plan.subsets) / MOST_TASKS))
+    groups = [
+        SubsetGroup(plan.stage, plan.subsets[start : start + size], build, plan.may_reuse)
+        for start in range(0, len(plan.subsets), size)
+    ]
+    progress.begin(step, sum(subset.size_bytes for subset in plan.subsets))
+
+    def one_by_one(results: Iterator[list[Done]]) -> Iterator[Done]:
+        for item in (item for done in results for item in done):
+            if execution.runner != "threads":  # threads report their own progress
+                progress.advance(item.subset.size_bytes)
+            yield item
+
+    with closing(map_task(task, groups, execution)) as results:
+        yield one_by_one(results)

@@ -1,0 +1,89 @@
+"""What the tasks of all jobs share: retries, the Cached state, and logs without needless tracebacks."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, cast
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State, TaskRun
+from prefect.states import Completed
+
+from feedmill.errors import FeedmillError, TransientStorageError
+from feedmill.planning import Build, Done, complete_subset
+from feedmill.publishing import Output, Publisher
+from feedmill.receipts import Stage
+from feedmill.subsets import Subset
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+RETRY_DELAYS_SECONDS: list[float] = [1, 5, 20]
+
+log = logging.getLogger("feedmill")
+
+
+def _hide_traceback(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], FeedmillError):
+        record.exc_info = None
+    return True
+
+
+for _logger in ("prefect.task_runs", "prefect.flow_runs"):
+    logging.getLogger(_logger).addFilter(_hide_traceback)
+
+
+def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+    if is_transient := isinstance(state.data, TransientStorageError):
+        log.info("Retrying %s after: %s", task_run.name, state.data)
+    return is_transient
+
+
+def job_task(
+    name: str | None = None, run_name: str | None = None
+) -> Callable[[Callable[Parameters, Result]], Task[Parameters, Result]]:
+    """A task that is retried after transient storage errors only. Receipts are its only cache."""
+
+    def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
+        return task(
+            name=name,
+            task_run_name=run_name or name or function.__name__,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+            retries=len(RETRY_DELAYS_SECONDS),
+            retry_delay_seconds=RETRY_DELAYS_SECONDS,
+            retry_condition_fn=_is_transient,
+        )(function)
+
+    return decorate
+
+
+def cached_if(is_reused: bool, result: Result) -> Result:
+    """A task's return value, in the state Cached if nothing had to be done. Its caller gets `result` either way."""
+    return cast(Result, Completed(name="Cached", data=result)) if is_reused else result
+
+
+@dataclass(frozen=True)
+class SubsetGroup:
+    """The subsets of one mapped task."""
+
+    stage: Stage
+    subsets: list[Subset]
+    build: Build
+    may_reuse: bool
+
+    @property
+    def name(self) -> str:
+        more = f" and {len(self.subsets) - 1} more" if len(self.subsets) > 1 else ""
+        return self.subsets[0].name + more
+
+    def complete(self) -> list[Done]:
+        done = [complete_subset(self.stage, subset, self.build, self.may_reuse) for subset in self.subsets]
+        return cached_if(all(item.reused for item in done), done)
+
+
+@job_task()
+def claim_output(output: Output, job: str) -> Publisher:
+    """Take the output's lock, and finish what a killed run left half published."""
+    return Publisher(output, job)

@@ -1,0 +1,94 @@
+import atexit
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+
+import httpx
+import pytest
+
+from support import free_port, wait_for
+
+# Set before Prefect and botocore are imported, so that no test can reach a real server or account.
+HOME = tempfile.mkdtemp(prefix="feedmill-tests-")
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+PREFECT_PORT, S3_PORT = free_port(), free_port()
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+    del os.environ[name]
+os.environ.setdefault("HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+os.environ.update(
+    PREFECT_HOME=f"{HOME}/prefect",
+    PREFECT_API_URL=f"http://127.0.0.1:{PREFECT_PORT}/api",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL",
+    DO_NOT_TRACK="1",
+    XDG_CACHE_HOME=f"{HOME}/cache",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test-key",
+    AWS_SECRET_ACCESS_KEY="test-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{S3_PORT}",
+)
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def prefect():
+    """One real server for all flow tests."""
+    from support.prefect_api import PrefectApi
+
+    command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(PREFECT_PORT)]
+    with open(f"{HOME}/server.log", "w") as log:
+        server = subprocess.Popen([*command, "--no-ui"], stdout=log, stderr=log, cwd=HOME)
+
+    def is_up():
+        try:
+            return httpx.get(f"{os.environ['PREFECT_API_URL']}/health").is_success
+        except httpx.TransportError:
+            return False
+
+    try:
+        wait_for(is_up, seconds=180)
+        yield PrefectApi(os.environ["PREFECT_API_URL"])
+        if "prefect.events.worker" in sys.modules:
+            from prefect.events.worker import EventsWorker
+            from prefect.logging.handlers import APILogWorker
+
+            EventsWorker.drain_all()
+            APILogWorker.drain_all()
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    from support.s3_server import S3Server
+
+    with S3Server(S3_PORT) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server):
+    yield _s3_server
+    _s3_server.faults.clear()
+
+
+@pytest.fixture
+def bucket(s3):
+    name = f"b{uuid.uuid4().hex}"
+    s3.client.create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture(params=["local", "s3"])
+def root(request, tmp_path):
+    """A test that takes this runs on a local folder and on S3."""
+    return str(tmp_path) if request.param == "local" else request.getfixturevalue("bucket")

@@ -1,0 +1,19 @@
+import pytest
+
+from support import CASES, cli
+from support.corpus import dataset_files
+
+NAMES = sorted(path.name for path in (CASES / "corpus").iterdir())
+
+
+@pytest.mark.parametrize("settings", [["workers=1"], ["workers=2"], ["workers=2", "subset_mb=0.0002"]], ids=" ".join)
+@pytest.mark.parametrize("name", NAMES)
+def test_case_matches_the_original_byte_for_byte(name, settings, prefect, tmp_path, monkeypatch):
+    monkeypatch.chdir(CASES / "corpus" / name)
+    if "subset_mb=0.0002" in settings:
+        monkeypatch.setattr("feedmill.corpus.plan.FAST_ENGINE_FROM_MB", 0)
+    stem = "merged" if name == "merge_groups" else "train9"
+    outcome = cli("tokenize", "config.yaml", f"output_prefix={tmp_path / stem}", *settings)
+    assert outcome.status == 0, outcome.err
+    assert dataset_files(tmp_path) == dataset_files("expected")
+    assert cli("verify", tmp_path / stem).status == 0

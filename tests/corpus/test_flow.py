@@ -1,0 +1,142 @@
+"""The whole command, on a real Prefect server."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import FEEDMILL, cli, free_port, wait_for
+from support.corpus import GPT2, dataset_files, folder_of, jsonl, put, read_texts, some_texts
+
+TEXTS = some_texts(30)
+
+
+def words(*more):
+    return ["tokenize", "input=in.jsonl", "output_prefix=out/c", f"tokenizer_model={folder_of(GPT2)}", *more]
+
+
+def test_a_rerun_is_cached_and_an_append_rebuilds_one_subset(prefect, root):
+    command = words(f"input={root}/in.jsonl", f"output_prefix={root}/out/c", "subset_mb=0.001", "--json")
+    put(f"{root}/in.jsonl", TEXTS)
+    total = cli(*command).json["subsets"]["total"]
+    assert prefect.states("tokenize_subset", total) == ["Completed"] * total
+    assert cli(*command).json["subsets"]["reused"] == total > 2
+    assert prefect.states("tokenize_subset", total) == ["Cached"] * total
+    assert prefect.states("merge_indexed", 1) == ["Cached"]
+    put(f"{root}/in.jsonl", [*TEXTS, "more"])
+    report = cli(*command).json
+    assert prefect.states("tokenize_subset", total) == ["Cached"] * (total - 1) + ["Completed"]
+    assert read_texts(f"{root}/out/c_text_document") == [*TEXTS, "more"]
+    assert "Megatron caches sample indices by path" in report["warnings"][0]
+
+
+def test_the_report_is_the_manifest_and_holds_no_secret(prefect):
+    put("in.jsonl", TEXTS)
+    outcome = cli(*words("--json"))
+    assert outcome.json == json.loads(Path("out/c.manifest.json").read_text())
+    assert outcome.json["rows"] == {"read": 30, "written": 30, "dropped": {}}
+    assert os.environ["AWS_SECRET_ACCESS_KEY"] not in outcome.out
+
+
+def test_many_subsets_share_few_tasks(prefect, monkeypatch):
+    monkeypatch.setattr("feedmill.flows.running.MOST_TASKS", 3)
+    put("in.jsonl", TEXTS)
+    assert cli(*words("subset_mb=0.0001", "--json")).json["subsets"]["total"] > 20
+    assert len(prefect.tasks("tokenize_subset", 3)) == 3
+    assert read_texts() == TEXTS
+
+
+def test_a_transient_storage_error_is_retried(prefect, s3, bucket):
+    put(f"{bucket}/in.jsonl", TEXTS)
+    s3.fail("PUT", ".work", 503, times=3)
+    outcome = cli(*words(f"input={bucket}/in.jsonl", f"output_prefix={bucket}/out/c"))
+    assert outcome.status == 0
+    assert prefect.history(prefect.tasks("tokenize_subset", 1)[0])[-2:] == ["Retrying", "Completed"]
+    assert read_texts(f"{bucket}/out/c_text_document") == TEXTS
+    assert s3.open_uploads(bucket) == []
+
+
+def test_the_run_completes_after_a_worker_is_killed(prefect, bucket, tmp_path):
+    # The first worker to start tokenizing kills itself, as the kernel would for lack of memory.
+    Path("sitecustomize.py").write_text(
+        "import os, sys\n"
+        "def die_once(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'tokenizers' and '--multiprocessing-fork' in sys.orig_argv:\n"
+        "        if not os.path.exists('killed'):\n"
+        "            open('killed', 'w')\n"
+        "            os.kill(os.getpid(), 9)\n"
+        "sys.addaudithook(die_once)\n"
+    )
+    put(f"{bucket}/in.jsonl", TEXTS)
+    more = (f"input={bucket}/in.jsonl", f"output_prefix={bucket}/c", "runner=processes", "workers=2", "subset_mb=0.001")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    process = subprocess.run([*FEEDMILL, *words(*more)], env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert "A worker was killed" in process.stderr
+    assert "Traceback" not in process.stderr
+    assert read_texts(f"{bucket}/c_text_document") == TEXTS
+    assert "Completed" in prefect.states("tokenize_subset", 3)  # it waits until none is left Running
+
+
+def test_dask_gives_the_same_result(prefect):
+    put("in.jsonl", TEXTS)
+    subprocess.run([*FEEDMILL, *words("runner=dask", "workers=1", "subset_mb=0.001")], check=True)
+    assert read_texts() == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("change", "message", "failed_task"),
+    [
+        ("input=broken.jsonl", "broken.jsonl, line 31: broken JSON", None),
+        ("json_keys=[body]", 'in.jsonl, line 1: no field "body" (it has "text")', None),
+        ("tokenizer_model=./nowhere", "there is no tokenizer here", "resolve_tokenizer"),
+        ("tokenizer_model=feedmill-tests/no-such-model", "the hub has no such model", "resolve_tokenizer"),
+        ("input=day-*.jsonl", "the pattern matches no file", "list_inputs"),
+        ("input=s3://forbidden/in.jsonl", "access is refused", "list_inputs"),
+        ("input=s3://absent/in.jsonl", "there is no such bucket", "list_inputs"),
+        ("work_dir=s3://forbidden/work", "access is refused", "claim_output"),
+    ],
+)
+def test_bad_input_gives_one_message_is_not_retried_and_keeps_the_output(prefect, s3, change, message, failed_task):
+    put("in.jsonl", TEXTS), put("broken.jsonl", jsonl(TEXTS) + b'{"text": "cut')
+    s3.fail(None, "/forbidden", 403)
+    cli(*words())
+    before = dataset_files()
+    outcome = cli(*words(change, "--json"))
+    assert (outcome.status, outcome.json["status"]) == (2, "failed")
+    assert message in outcome.json["error"]
+    assert outcome.err == f"Error: {outcome.json['error']}\n"
+    assert prefect.last_run()["state_type"] == "FAILED"
+    assert prefect.tasks(failed_task or "tokenize_subset", 1)[0]["run_count"] == 1
+    assert dataset_files() == before
+    assert cli("verify", "out/c").status == 0
+
+
+def test_without_a_server_a_temporary_one_runs_the_flow_and_prints_no_noise(tmp_path):
+    put("in.jsonl", jsonl(["a"]) + b"oops\n")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    environment["PREFECT_HOME"] = str(tmp_path / "prefect")
+    process = subprocess.run([*FEEDMILL, *words()], env=environment, capture_output=True, text=True)
+    assert (process.returncode, process.stdout, process.stderr.count("\n")) == (2, "", 1), process.stderr
+    assert "line 2: broken JSON" in process.stderr
+
+
+def test_a_server_that_is_down_means_try_again():
+    put("in.jsonl", ["a"])
+    environment = os.environ | {"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}
+    process = subprocess.run([*FEEDMILL, *words()], env=environment, capture_output=True, text=True)
+    assert (process.returncode, process.stderr.count("\n")) == (3, 1), process.stderr
+
+
+def test_ctrl_c_stops_the_run_and_publishes_nothing(prefect):
+    put("in.jsonl", jsonl(some_texts(2000)) * 400)
+    process = subprocess.Popen([*FEEDMILL, *words("engine=reference")], stderr=subprocess.PIPE, text=True)
+    wait_for(lambda: list(Path("out/.feedmill/c/subsets").glob("*.part")))
+    process.send_signal(signal.SIGINT)
+    assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    assert dataset_files() == {}
+    assert os.listdir("out/.feedmill/c/subsets") == []

@@ -1,0 +1,111 @@
+import io
+import os
+
+import numpy as np
+import pytest
+
+from feedmill import storage
+from feedmill.corpus.indexed import Index, IndexBuilder
+from feedmill.errors import ConfigError, InputError
+from support import settle
+from support.corpus import (
+    SMOL,
+    dataset_files,
+    index_bytes,
+    merge,
+    put,
+    read_documents,
+    read_texts,
+    tokenize,
+    write_dataset,
+)
+
+A, B = [[[1, 2, 3]], [], [[4], []]], [[], [[5, 6]]]
+
+
+def test_a_folder_pattern_or_list_is_joined_in_order(root, monkeypatch):
+    monkeypatch.setattr("feedmill.corpus.indexed.BLOCK_ITEMS", 2)
+    write_dataset(f"{root}/in/a9", A), write_dataset(f"{root}/in/a10", B), write_dataset(f"{root}/in/none", [])
+    for where, documents in {
+        ("in",): B + A,
+        ("in/a*",): B + A,
+        ("in/a*.bin",): B + A,
+        ("in/a9", "in/a10.idx", "in/a9"): A + B + A,
+    }.items():
+        report = merge(input=[f"{root}/{each}" for each in where], output_prefix=f"{root}/out/all")
+        assert read_documents(f"{root}/out/all") == documents
+        assert report.rows.written == len(documents)
+
+
+def test_offsets_pass_two_gigabytes():
+    with IndexBuilder("<u2") as builder, storage.create(os.path.abspath("big.idx")) as writer:
+        for _ in range(3):
+            builder.add_index(Index(io.BytesIO(index_bytes([2**29], [1], code=8)), "part"))
+        builder.write_to(writer)
+    assert np.fromfile("big.idx", "<i8", 3, offset=34 + 12).tolist() == [0, 2**30, 2**31]
+
+
+def test_multimodal_modes_are_carried_over():
+    write_dataset("in/a", A, modes=b"\0\1\0"), write_dataset("in/b", B, modes=b"\1")
+    merge(input="in")
+    assert dataset_files()["all.idx"] == index_bytes([3, 1, 0, 2], [1, 0, 2, 0, 1], modes=b"\0\1\0\1")
+
+
+def test_merging_twice_into_the_input_folder_leaves_its_own_output_out():
+    write_dataset("in/a_key", A), write_dataset("in/b_key", B)
+    settle()
+    merge(input="in", output_prefix="in/all", merge_group_keys=["key"])
+    report = merge(input="in", output_prefix="in/all", merge_group_keys=["key"])
+    assert read_documents("in/all_key") == A + B
+    assert report.subsets.reused == 2
+    assert report.groups == {"all_key": [os.path.abspath("in/a_key"), os.path.abspath("in/b_key")]}
+    write_dataset("in/b_key", [[[7, 7]], []])
+    merge(input="in", output_prefix="in/all", merge_group_keys=["key"])
+    assert read_documents("in/all_key") == [*A, [[7, 7]], []]
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda: os.truncate("in/b.bin", 4), r"b\.bin has 4 bytes, but its index calls for 8"),
+        (lambda: os.truncate("in/b.idx", 40), r"b\.idx is damaged"),
+        (lambda: os.remove("in/b.idx"), r"b\.idx is missing"),
+        (lambda: os.remove("in/b.bin"), r"b\.bin is missing"),
+        (lambda: write_dataset("in/b", B, code=8), "a is int32, but .*b is uint16"),
+        (lambda: write_dataset("in/b", B, modes=b"\1"), "b is multimodal"),
+    ],
+)
+def test_a_damaged_or_different_input_is_refused_by_name(harm, message):
+    write_dataset("in/a", A), write_dataset("in/b", B)
+    harm()
+    with pytest.raises(InputError, match=message):
+        merge(input="in")
+    assert dataset_files() == {}
+
+
+def test_a_key_that_matches_nothing_is_refused():
+    write_dataset("in/a_labels", A)
+    with pytest.raises(ConfigError, match='No dataset has "ids"'):
+        merge(input="in", merge_group_keys=["labels", "ids"])
+
+
+def test_an_input_is_never_replaced():
+    write_dataset("in/a", A), write_dataset("in/b", B)
+    with pytest.raises(ConfigError, match="is an input"):
+        merge(input="in", output_prefix="in/a")
+    merge(input="in")
+    with pytest.raises(ConfigError, match="is an input"):
+        merge(input=["out/all", "in/b"])
+    assert (read_documents("in/a"), read_documents("out/all")) == (A, A + B)
+
+
+def test_datasets_of_different_tokenizers_are_not_merged():
+    put("in.jsonl", ["a"])
+    tokenize(output_prefix="in/a"), tokenize(output_prefix="in/b")
+    merge(input="in")
+    assert read_texts("out/all") == ["a", "a"]
+    tokenize(output_prefix="in/b", tokenizer=SMOL)
+    with pytest.raises(InputError, match="different tokenizers"):
+        merge(input="in")
+    with pytest.raises(ConfigError, match="holds the output of feedmill tokenize"):
+        merge(input="in/b_text_document", output_prefix="in/a")

@@ -1,0 +1,134 @@
+"""Running `tokenize` without Prefect, and reading and writing datasets without feedmill."""
+
+import functools
+import json
+import random
+import struct
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from feedmill import storage
+from feedmill.corpus.assemble import publish_datasets
+from feedmill.corpus.config import MergeConfig, TokenizeConfig
+from feedmill.corpus.merge import plan_merge, publish_merge
+from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
+from feedmill.planning import complete_subset
+from feedmill.publishing import Publisher
+from feedmill.rejects import collect_within_limits
+
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
+BERT = "google-bert/bert-base-uncased"
+XLMR = "FacebookAI/xlm-roberta-base"
+EOS = 50256
+DTYPE_CODES = {4: "<i4", 8: "<u2"}
+WORDS = ["the", "mill", "grinds", "grain", "2024", "into", "flour,", "Müller", "水车", "磨坊", "мельница", "🙂", "and\nthen\t", "", "rests.", "it's"]
+
+
+@functools.cache
+def folder_of(name):
+    """Naming the downloaded folder saves a request to the hub in every test."""
+    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model"], ignore_patterns=["*/*"])
+
+
+@functools.cache
+def reference(name=GPT2):
+    return Tokenizer.from_file(f"{folder_of(name)}/tokenizer.json")
+
+
+def ids_of(text, name=GPT2, special=False):
+    return reference(name).encode(text, add_special_tokens=special).ids
+
+
+def some_texts(count, seed=0):
+    rng = random.Random(seed)
+    return [f"{number} " + " ".join(rng.choices(WORDS, k=rng.randint(1, 30))) for number in range(count)]
+
+
+def jsonl(records):
+    records = [{"text": record} if isinstance(record, str) else record for record in records]
+    return "".join(f"{json.dumps(record, ensure_ascii=False)}\n" for record in records).encode()
+
+
+def put(path, content):
+    """Write bytes, or records as JSON Lines, locally or to S3."""
+    storage.write_bytes(storage.absolute(str(path)), content if isinstance(content, bytes) else jsonl(content))
+    return str(path)
+
+
+def config_of(**settings):
+    defaults = {"input": "in.jsonl", "output_prefix": "out/c", "workers": 1}
+    if "tokenizer_model" not in settings and "tokenizer_name_or_path" not in settings:
+        defaults["tokenizer_name_or_path"] = folder_of(settings.pop("tokenizer", GPT2))
+    return TokenizeConfig.parse(defaults | settings).resolved()
+
+
+def tokenize(**settings):
+    """The flow's steps as plain calls."""
+    config = config_of(**settings)
+    inputs = find_inputs(config)
+    with Publisher(config.output, "tokenize") as publisher:
+        plan = plan_tokenizing(config, inputs, find_tokenizer(config).store())
+        work = plan.work
+        results = (complete_subset(work.stage, subset, plan.build, work.may_reuse) for subset in work.subsets)
+        return publish_datasets(plan, collect_within_limits(work, results, config), publisher)[0]
+
+
+def merge(**settings):
+    config = MergeConfig.parse({"output_prefix": "out/all"} | settings).resolved()
+    with Publisher(config.output, "merge") as publisher:
+        return publish_merge(plan_merge(config), publisher)[0]
+
+
+def dataset_files(folder="out"):
+    files = storage.list_folder(storage.absolute(str(folder))).files
+    return {storage.name(f.uri): storage.read_bytes(f.uri) for f in files if f.uri.endswith((".bin", ".idx"))}
+
+
+def read_documents(prefix="out/c_text_document"):
+    """Each document as a list of sequences."""
+    index, data = (storage.read_bytes(storage.absolute(f"{prefix}{suffix}")) for suffix in (".idx", ".bin"))
+    magic, version, code, count, boundaries = struct.unpack_from("<9sQBQQ", index)
+    assert (magic, version, len(index)) == (b"MMIDIDX\0\0", 1, 34 + 12 * count + 8 * boundaries)
+    numbers = struct.unpack_from(f"<{count}i{count}q{boundaries}q", index, 34)
+    lengths, starts, ends = numbers[:count], numbers[count : 2 * count], numbers[2 * count :]
+    sequences = [np.frombuffer(data, DTYPE_CODES[code], n, at).tolist() for n, at in zip(lengths, starts, strict=True)]
+    return [sequences[start:end] for start, end in pairwise(ends)]
+
+
+def read_texts(prefix="out/c_text_document", name=GPT2):
+    documents = read_documents(prefix)
+    return ["".join(reference(name).decode(ids, skip_special_tokens=False) for ids in each) for each in documents]
+
+
+def read_rejects(prefix="out/c"):
+    return [json.loads(line) for line in storage.read_bytes(storage.absolute(f"{prefix}.rejects.jsonl")).splitlines()]
+
+
+def index_bytes(lengths, sizes, code=4, modes=b""):
+    starts = [0, *accumulate(length * np.dtype(DTYPE_CODES[code]).itemsize for length in lengths)][:-1]
+    layout = f"<9sQBQQ{len(lengths)}i{len(lengths)}q{len(sizes) + 1}q"
+    head = (b"MMIDIDX\0\0", 1, code, len(lengths), len(sizes) + 1)
+    return struct.pack(layout, *head, *lengths, *starts, 0, *accumulate(sizes)) + modes
+
+
+def write_dataset(prefix, documents, code=4, modes=b""):
+    sequences = [sequence for document in documents for sequence in document]
+    put(f"{prefix}.bin", np.array([token for sequence in sequences for token in sequence], DTYPE_CODES[code]).tobytes())
+    put(f"{prefix}.idx", index_bytes(list(map(len, sequences)), list(map(len, documents)), code, modes))
+
+
+def save_tokenizer(folder, pipeline, **config):
+    """A tokenizer folder from a `Tokenizer` or its JSON."""
+    Path(folder).mkdir(parents=True)
+    text = json.dumps(pipeline) if isinstance(pipeline, dict) else pipeline.to_str()
+    Path(folder, "tokenizer.json").write_text(text, "utf-8")
+    Path(folder, "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | config)
+    )
+    return str(Path(folder).absolute())

@@ -1,0 +1,33 @@
+import httpx
+
+from support import wait_for
+
+FINAL = {"COMPLETED", "FAILED", "CRASHED", "CANCELLED"}
+
+
+class PrefectApi:
+    def __init__(self, url):
+        self.client = httpx.Client(base_url=url, timeout=60)
+
+    def post(self, path, body):
+        return self.client.post(path, json=body).raise_for_status().json()
+
+    def last_run(self):
+        return self.post("/flow_runs/filter", {"sort": "EXPECTED_START_TIME_DESC", "limit": 1})[0]
+
+    def tasks(self, name, count):
+        """The last flow run's tasks of this name, once `count` have ended: their states arrive after the fact."""
+        query = {"flow_runs": {"id": {"any_": [self.last_run()["id"]]}}}
+
+        def ended():
+            runs = [run for run in self.post("/task_runs/filter", query) if run["task_key"].startswith(f"{name}-")]
+            return runs if len(runs) >= count and all(run["state_type"] in FINAL for run in runs) else None
+
+        return wait_for(ended)
+
+    def states(self, name, count):
+        return sorted(run["state_name"] for run in self.tasks(name, count))
+
+    def history(self, task_run):
+        states = self.client.get("/task_run_states/", params={"task_run_id": task_run["id"]}).json()
+        return [state["name"] for state in sorted(states, key=lambda state: state["timestamp"])]
