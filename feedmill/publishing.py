@@ -91,18 +91,12 @@ def outputs_in(folder: str) -> list[Output]:
     return [Output.at_prefix(prefix) for prefix in sorted(prefixes)]
 
 
-def outputs_of(uris: Collection[str]) -> Iterator[tuple[Output, Report | None]]:
-    """The outputs that list any of these files, each with its manifest, or with None while it is half published."""
-    wanted = set(uris)
-    for folder in sorted({storage.parent(uri) for uri in wanted}):
-        for output in outputs_in(folder):
-            if not any(uri.startswith(output.prefix) for uri in wanted):
-                continue
-            if journal := read_stored(output.journal_uri, Journal):
-                if wanted.intersection(map(output.uri, [*journal.old, *journal.new])):
-                    yield output, None
-            elif (manifest := output.read_manifest()) and any(output.uri(f.path) in wanted for f in manifest.outputs):
-                yield output, manifest
+def outputs_near(uris: Collection[str]) -> list[Output]:
+    """The outputs that, going by their prefix, any of these files could be part of."""
+    outputs = [output for folder in sorted(set(map(storage.parent, uris))) for output in outputs_in(folder)]
+    return [
+        output for output in outputs if any(uri.startswith((f"{output.prefix}_", f"{output.prefix}.")) for uri in uris)
+    ]
 
 
 class Journal(Model):

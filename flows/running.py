@@ -1,5 +1,6 @@
 """Running tasks: one in the flow's own thread, or many on a runner that is chosen at run time."""
 
+import inspect
 import math
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -7,8 +8,10 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar, cast
 
+import httpx
 from prefect import Task
 from prefect.client.orchestration import get_client
+from prefect.exceptions import ObjectNotFound
 from prefect.futures import PrefectFuture
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Crashed
@@ -48,46 +51,59 @@ def _make_runner(execution: Execution) -> TaskRunner[Any]:
     return cast(TaskRunner[Any], dask_runner(**options))
 
 
-def _mark_crashed(future: PrefectFuture[Any]) -> None:
-    """A dead worker's task would stay Running for ever."""
-    with suppress(Exception), get_client(sync_client=True) as client:  # it may never have reached the server
-        client.set_task_run_state(future.task_run_id, Crashed(message="Its worker was killed."), force=True)
+def _mark_crashed(futures: list[PrefectFuture[Any]]) -> None:
+    """A dead worker's tasks would stay Running for ever."""
+    for future in futures:
+        with suppress(ObjectNotFound, httpx.HTTPError):  # it may never have started
+            get_client(sync_client=True).set_task_run_state(
+                future.task_run_id, Crashed(message="Its worker was killed."), force=True
+            )
+
+
+def _submit_all(runner: TaskRunner[Any], task: Task[[Item], Result], items: dict[int, Item]) -> dict[int, Any]:
+    (parameter,) = inspect.signature(task.fn).parameters
+    # Workers that were not told our server would each start a temporary one.
+    with temporary_settings({PREFECT_API_URL: str(get_client(sync_client=True).api_url)}):
+        return {number: runner.submit(task, {parameter: item}) for number, item in items.items()}
 
 
 def map_task(task: Task[[Item], Result], items: Sequence[Item], execution: Execution) -> Generator[Result, None, None]:
     """Results in order. When a worker process is killed, a new pool takes over what is unfinished."""
-    (parameter,) = task.fn.__code__.co_varnames[:1]
-    finished: dict[int, Result] = {}
+    futures: dict[int, Any] = {}
+    lost: list[PrefectFuture[Any]] = []
     position = failed_pools = 0
     stop = threading.Event()
-    while position < len(items):
-        with _make_runner(execution) as runner:
-            # Workers that were not told our server would each start a temporary one.
-            api_url = str(get_client(sync_client=True).api_url)
-            with temporary_settings({PREFECT_API_URL: api_url}), progress.stopped_by(stop):
-                futures = {
-                    number: runner.submit(task, {parameter: quote(items[number])})
-                    for number in range(position, len(items))
-                    if number not in finished
-                }
-            try:
-                while position < len(items):
-                    yield finished.pop(position) if position in finished else futures.pop(position).result()
-                    position, failed_pools = position + 1, 0
-            except BrokenProcessPool:
-                failed_pools += 1
-                for number, future in futures.items():
-                    try:
-                        finished[number] = future.result()
-                    except BrokenProcessPool:
-                        _mark_crashed(future)
-            except BaseException:
-                stop.set()
-                raise
-        if failed_pools == MOST_POOLS_WITHOUT_PROGRESS:
-            raise NotReadyError("Workers keep being killed, probably for lack of memory. Lower workers and run again.")
-        if failed_pools:
-            log.info("A worker was killed, probably for lack of memory. Starting new ones.")
+    try:
+        while position < len(items):
+            with _make_runner(execution) as runner:
+                unfinished = {n: items[n] for n in range(position, len(items)) if n not in futures}
+                try:
+                    with progress.stopped_by(stop):
+                        futures |= _submit_all(runner, task, unfinished)
+                    while position < len(items):
+                        yield futures[position].result()
+                        position, failed_pools = position + 1, 0
+                except BrokenProcessPool:
+                    failed_pools += 1
+                    lost += [futures.pop(number) for number in list(futures) if _was_lost(futures[number])]
+                except BaseException:
+                    stop.set()
+                    raise
+            if failed_pools == MOST_POOLS_WITHOUT_PROGRESS:
+                raise NotReadyError("Workers keep being killed, probably for lack of memory. Lower workers.")
+            if failed_pools:
+                log.info("A worker was killed, probably for lack of memory. Starting new ones.")
+    finally:
+        # Only now, because the server learns that a task has started some seconds after the fact.
+        _mark_crashed(lost)
+
+
+def _was_lost(future: PrefectFuture[Any]) -> bool:
+    try:
+        future.result(raise_on_failure=False)
+    except BrokenProcessPool:
+        return True
+    return False
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Task, task
@@ -64,19 +63,12 @@ def cached_if(is_reused: bool, result: Result) -> Result:
     return cast(Result, Completed(name="Cached", data=result)) if is_reused else result
 
 
-@dataclass(frozen=True)
 class SubsetGroup:
-    """The subsets of one mapped task."""
+    """The subsets of one mapped task. It is no dataclass, or Prefect and Dask would search all of it for futures."""
 
-    stage: Stage
-    subsets: list[Subset]
-    build: Build
-    may_reuse: bool
-
-    @property
-    def name(self) -> str:
-        more = f" and {len(self.subsets) - 1} more" if len(self.subsets) > 1 else ""
-        return self.subsets[0].name + more
+    def __init__(self, stage: Stage, subsets: list[Subset], build: Build, may_reuse: bool) -> None:
+        self.stage, self.subsets, self.build, self.may_reuse = stage, subsets, build, may_reuse
+        self.name = subsets[0].name + (f" and {len(subsets) - 1} more" if len(subsets) > 1 else "")
 
     def complete(self) -> list[Done]:
         done = [complete_subset(self.stage, subset, self.build, self.may_reuse) for subset in self.subsets]

@@ -7,10 +7,10 @@ from feedmill.cli import terminal
 from feedmill.cli.options import Parser
 from feedmill.corpus.indexed import DamagedDatasetError
 from feedmill.corpus.inspection import Decode, Inspection, dataset_problem, inspect_dataset, load_decoder
-from feedmill.corpus.merge import find_datasets
+from feedmill.corpus.merge import SUFFIXES, find_datasets
 from feedmill.errors import ExitStatus, FeedmillError, InputError
 from feedmill.manifest import DamagedRecordError, Report
-from feedmill.publishing import MANIFEST_SUFFIX, Output, outputs_in, outputs_of
+from feedmill.publishing import MANIFEST_SUFFIX, Output, outputs_in, outputs_near
 
 PATH_HELP = "an output prefix, a manifest, a dataset (its prefix, .bin or .idx), a folder or a pattern"
 BAR_WIDTH = 40
@@ -34,11 +34,9 @@ def find_target(path: str) -> Target:
         datasets, whole = find_datasets(location), outputs_in(location)
         if not datasets and not whole:
             datasets = find_datasets(f"{location}_*")
-    owners = [
-        output for output, _ in outputs_of([f"{prefix}{suffix}" for prefix in datasets for suffix in (".bin", ".idx")])
-    ]
+    files = [f"{prefix}{suffix}" for prefix in datasets for suffix in SUFFIXES]
     target = Target(datasets, {}, [])
-    for output in dict.fromkeys(whole + owners):
+    for output in dict.fromkeys(whole + outputs_near(files)):
         if storage.stat(output.journal_uri):
             target.problems.append(f"{output.prefix} is only half published. Run its job again to finish it.")
             continue
@@ -47,7 +45,7 @@ def find_target(path: str) -> Target:
         except DamagedRecordError as error:
             target.problems.append(str(error))
             continue
-        if manifest:
+        if manifest and (output in whole or any(output.uri(file.path) in files for file in manifest.outputs)):
             target.manifests[output] = manifest
             listed = (output.uri(file.path) for file in manifest.outputs if output in whole)
             target.datasets += [uri.removesuffix(".idx") for uri in listed if uri.endswith(".idx")]

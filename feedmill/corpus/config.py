@@ -1,6 +1,6 @@
 """The settings of `tokenize` and `merge`. Key names are those of the tools that they replace."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -114,6 +114,11 @@ class TokenizeConfig(RowJobConfig):
     pad_vocab_size_to: Annotated[int | None, NO_EFFECT] = None
     make_vocab_size_divisible_by: Annotated[int | None, NO_EFFECT] = 128
     dataset_impl: Annotated[str | None, NO_EFFECT] = "mmap"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ignore_handler_when_merging(cls, values: Any) -> Any:
+        return values | {"handler_name": ""} if isinstance(values, dict) and values.get("merge_group_keys") else values
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

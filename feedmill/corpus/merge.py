@@ -11,7 +11,7 @@ from feedmill.errors import ConfigError, InputError, NotReadyError
 from feedmill.hashing import content_hasher, key_of
 from feedmill.inputs import check_unchanged, glob, name_some
 from feedmill.manifest import InputFile, Report, Rows, SubsetCounts, library_versions
-from feedmill.publishing import Publisher, Staging, outputs_of
+from feedmill.publishing import Publisher, Staging, outputs_near
 from feedmill.storage import FileInfo
 
 SUFFIXES = (".bin", ".idx")
@@ -104,11 +104,12 @@ def _common_tokenizer(files: list[FileInfo]) -> dict[str, str] | None:
     """Check the inputs against their manifests, where they have one."""
     sizes = {file.uri: file.size_bytes for file in files}
     by_fingerprint: dict[str, tuple[str, str]] = {}
-    for output, manifest in outputs_of(sizes):
-        if manifest is None:
+    for output in outputs_near(sizes):
+        if storage.stat(output.journal_uri):
             raise NotReadyError(f"{output.prefix} is only half published. Run its job again, then merge.")
-        tokenizer = getattr(manifest, "tokenizer", None)
-        if tokenizer and all(sizes.get(output.uri(f.path), f.size_bytes) == f.size_bytes for f in manifest.outputs):
+        manifest = output.read_manifest()
+        is_listed = manifest and any(sizes.get(output.uri(f.path)) == f.size_bytes for f in manifest.outputs)
+        if is_listed and (tokenizer := getattr(manifest, "tokenizer", None)):
             by_fingerprint.setdefault(tokenizer["fingerprint"], (output.prefix, tokenizer["name"]))
     if len(by_fingerprint) > 1:
         described = ", but ".join(f"{prefix} with {name}" for prefix, name in by_fingerprint.values())

@@ -18,10 +18,11 @@ def parse(*words):
 
 
 def test_megatrons_flags_work_as_typed():
-    config = parse(
-        *["--input", "day=1/a.jsonl", "--output-prefix", "007", "--json-keys", "text", "title", "--append-eod", "--workers", "8", "--partitions=2"],
-        *["--tokenizer_type", "HuggingFaceTokenizer", "--tokenizer-model", "owner/name", "--keep-sequential-samples"],
+    flags = (
+        "--input day=1/a.jsonl --output-prefix 007 --json-keys text title --append-eod --workers 8 --partitions=2 "
+        "--tokenizer_type HuggingFaceTokenizer --tokenizer-model owner/name --keep-sequential-samples"
     )
+    config = parse(*flags.split())
     assert (config.input, config.output_prefix) == ([os.path.abspath("day=1/a.jsonl")], os.path.abspath("007"))
     assert (config.json_keys, config.append_eod, config.workers, config.tokenizer) == (
         ["text", "title"],

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from feedmill.corpus.ragged import Ragged
 from feedmill.corpus.tokenizer import engines
+from feedmill.corpus.tokenizer.resolve import resolve
 from feedmill.corpus.tokenizer.shapes import LLAMA3_PATTERN, QWEN_PATTERN, shape_objection
 from feedmill.errors import ConfigError
 from support import CASES, cli
@@ -76,7 +77,21 @@ def test_ids_equal_the_published_ones_and_the_reference(name):
         assert got == row["ids"] if "ids" in row else (len(got), digest) == (row["count"], row["sha256"]), row["id"]
     assert ids[len(rows) :] == [ids_of(text, name, special=True) for text in noise]
     assert report.tokenizer.engine == ("fastokens" if name in (GPT2, SMOL) else "tokenizers")
-    assert (report.tokenizer.routed_texts > 0) == (name == SMOL)  # it has no token for some bytes
+
+
+def test_a_text_on_which_the_fast_engine_panics_goes_to_the_reference():
+    class Panicky:
+        def encode_batch_flat(self, texts):
+            if "boom" in texts:
+                raise BaseException("panic")
+            return real.encode_batch_flat(texts)
+
+    resolved = resolve(folder_of(GPT2), work_folder=None)
+    loaded = engines.build_engines(resolved.spec, resolved.files, wants_fast=True)
+    real, loaded.fast._tokenizer = loaded.fast._tokenizer, Panicky()
+    texts = ["a", "boom", "b", "c", "d", "boom"]
+    ids, routed = loaded.fast.encode(texts, loaded.reference)
+    assert (ids.to_lists(), routed) == (list(map(ids_of, texts)), 2)
 
 
 def train(pattern, normalizer=None, ignore_merges=False):

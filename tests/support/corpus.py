@@ -27,7 +27,8 @@ BERT = "google-bert/bert-base-uncased"
 XLMR = "FacebookAI/xlm-roberta-base"
 EOS = 50256
 DTYPE_CODES = {4: "<i4", 8: "<u2"}
-WORDS = ["the", "mill", "grinds", "grain", "2024", "into", "flour,", "Müller", "水车", "磨坊", "мельница", "🙂", "and\nthen\t", "", "rests.", "it's"]
+SENTENCE = "the mill grinds grain 2024 into flour, Müller 水车 磨坊 мельница 🙂 and\nthen\t  rests. it's"
+WORDS = SENTENCE.split(" ")
 
 
 @functools.cache

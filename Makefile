@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test test-install lint docs bench constraints
+
+demo: $(VENV)/.runs
+	$(BIN)/feedmill tokenize examples/text/config.yaml
+	$(BIN)/feedmill inspect out/demo --samples 2
+	$(BIN)/feedmill verify out/demo
+
+test: $(VENV)/.develops
+	$(BIN)/pytest -q
+
+test-install: $(VENV)/.develops
+	$(BIN)/pytest -q -m install
+
+lint: $(VENV)/.develops
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.develops
+	$(BIN)/python docs/make_reference.py > docs/reference.md
+
+bench: $(VENV)/.develops
+	$(if $(CORPUS),,$(error Name a JSON Lines corpus: make bench CORPUS=corpus.jsonl))
+	$(INSTALL) '.[bench]'
+	$(BIN)/python benchmarks/text.py $(CORPUS)
+
+# Pins what is installed now.
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "feedmill needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.develops: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	touch $@ $(VENV)/.runs

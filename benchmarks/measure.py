@@ -1,0 +1,76 @@
+"""Timing whole commands side by side."""
+
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+FEEDMILL = [sys.executable, "-m", "feedmill"]
+HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall_seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+    """The most that all the command's processes held at one time."""
+
+
+def measure(command: Sequence[object], **environment: str) -> Cost:
+    with tempfile.TemporaryFile("w+") as log:
+        start, peak_bytes = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak_bytes = max(peak_bytes, sum(member.memory_info().rss for member in family))
+            time.sleep(0.05)
+        wall_seconds, (_, status, usage) = time.perf_counter() - start, ended
+        if status:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read()}")
+    return Cost(wall_seconds, usage.ru_utime + usage.ru_stime, peak_bytes)
+
+
+def print_table(costs: dict[str, list[Cost]], baselines: dict[str, str]) -> None:
+    """Medians. `baselines` names the row that a row's speed is compared with."""
+    walls = {name: statistics.median(cost.wall_seconds for cost in runs) for name, runs in costs.items()}
+    print("| Command | Wall s | CPU s | Peak MB | Speed |\n|---|---|---|---|---|")
+    for name, runs in costs.items():
+        cpu_seconds = statistics.median(cost.cpu_seconds for cost in runs)
+        peak_mb = max(cost.peak_bytes for cost in runs) / 10**6
+        speed = f"{walls[baselines[name]] / walls[name]:.1f}x" if name in baselines else ""
+        print(f"| {name} | {walls[name]:.1f} | {cpu_seconds:.1f} | {peak_mb:,.0f} | {speed} |")
+
+
+@contextmanager
+def workplace() -> Iterator[Path]:
+    """A scratch folder, with a Prefect server of its own running."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory(prefix="feedmill-bench-") as folder:
+        api_url = f"http://127.0.0.1:{port}/api"
+        os.environ.update(
+            PREFECT_HOME=folder, PREFECT_API_URL=api_url, PREFECT_SERVER_ANALYTICS_ENABLED="false", DO_NOT_TRACK="1"
+        )
+        command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+        server = subprocess.Popen([*command, "--no-ui"], stdout=subprocess.DEVNULL)
+        try:
+            with httpx.Client(transport=httpx.HTTPTransport(retries=9)) as client:
+                client.get(f"{api_url}/health").raise_for_status()
+            yield Path(folder)
+        finally:
+            server.terminate()
+            server.wait()
