@@ -20,7 +20,9 @@ def split_for_datatrove(corpus: Path, folder: Path, parts: int) -> None:
     folder.mkdir()
     with corpus.open("rb") as source:
         for part in range(parts):
-            (folder / f"{part:04}.jsonl").write_bytes(source.read(corpus.stat().st_size // parts + 1) + source.readline())
+            (folder / f"{part:04}.jsonl").write_bytes(
+                source.read(corpus.stat().st_size // parts + 1) + source.readline()
+            )
 
 
 def sha256(files: list[Path]) -> str:

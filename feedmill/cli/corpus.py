@@ -7,6 +7,7 @@ from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
 from feedmill.cli.options import parse_job
 from feedmill.cli.terminal import count
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
+from feedmill.corpus.tokenizer.resolve import describe_ahead
 from feedmill.errors import ExitStatus
 from feedmill.inputs import name_some
 
@@ -39,6 +40,7 @@ def tokenize(words: list[str]) -> ExitStatus:
     if config.merge_group_keys:
         return _merge(config.as_merge(), arguments.dry_run, arguments.json)
     if not arguments.dry_run:
+        describe_ahead(config.tokenizer, config.tokenizer_source, config.trust_remote_code)
         return print_report(run_flow("corpus", "tokenize", config), arguments.json, _describe_tokenized)
     from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
 

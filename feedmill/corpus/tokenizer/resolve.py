@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from feedmill.manifest import library_versions
 DESCRIPTION_VERSION = 1
 PIPELINE_FILE = "pipeline.json"
 MISMATCH_FILE = "fast-engine-mismatch"
+
+_describing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,26 @@ def _describe(name: str, contents: dict[str, bytes], source: str, trust_remote_c
     key = key_of(DESCRIPTION_VERSION, hash_files(contents), source, trust_remote_code, versions)
     cache = storage.absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     uri = storage.join(cache, "feedmill", "tokenizers", key)
-    with suppress(FeedmillError):
-        checksum, _, answer = storage.read_bytes(uri).partition(b"\n")
-        if checksum == hash_blocks([answer], content_hasher()).encode():
-            return answer
-    answer = _run_describe(name, contents, source, trust_remote_code)
-    with suppress(FeedmillError):  # a read-only home costs time, no more
-        storage.write_bytes(uri, hash_blocks([answer], content_hasher()).encode() + b"\n" + answer)
+    with _describing:
+        with suppress(FeedmillError):
+            checksum, _, answer = storage.read_bytes(uri).partition(b"\n")
+            if checksum == hash_blocks([answer], content_hasher()).encode():
+                return answer
+        answer = _run_describe(name, contents, source, trust_remote_code)
+        with suppress(FeedmillError):  # a read-only home costs time, no more
+            storage.write_bytes(uri, hash_blocks([answer], content_hasher()).encode() + b"\n" + answer)
     return answer
+
+
+def describe_ahead(name: str, source: str, trust_remote_code: bool) -> None:
+    """Start on a new tokenizer while the caller is busy importing Prefect. Errors are left for `resolve` to meet."""
+
+    def describe(contents: dict[str, bytes]) -> None:
+        with suppress(Exception):
+            _describe(name, contents, source, trust_remote_code)
+
+    with suppress(FeedmillError):
+        threading.Thread(target=describe, args=[files.fetch(name)]).start()
 
 
 def resolve(

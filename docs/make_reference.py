@@ -1,0 +1,16 @@
+"""Prints reference.md from the config models."""
+
+from feedmill.cli.options import describe_default, describe_field, own_fields_first
+from feedmill.corpus.config import MergeConfig, TokenizeConfig
+
+MODELS = {"tokenize": TokenizeConfig, "merge": MergeConfig}
+
+print(
+    "# Keys\n\n`make docs` writes this page from the config models. [Running feedmill](running.md) says how to set a key."
+)
+for command, model in MODELS.items():
+    print(f"\n## {command}\n\n| Key | Default | Meaning |\n|---|---|---|")
+    for key, field in own_fields_first(model).items():
+        default = describe_default(field)
+        shown = f"`{default}`" if default not in ("", "required") else default
+        print(f"| `{key}` | {shown} | {describe_field(field)} |")
