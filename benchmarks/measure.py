@@ -28,19 +28,22 @@ class Cost:
 
 
 def measure(command: Sequence[object], **environment: str) -> Cost:
+    """Memory and CPU time are sampled, so that they include workers which the command does not wait for."""
+    cpu_seconds, peak_bytes = {}, 0
     with tempfile.TemporaryFile("w+") as log:
-        start, peak_bytes = time.perf_counter(), 0
+        start = time.perf_counter()
         process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak_bytes = max(peak_bytes, sum(member.memory_info().rss for member in family))
-            time.sleep(0.05)
-        wall_seconds, (_, status, usage) = time.perf_counter() - start, ended
-        if status:
+                cpu_seconds |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
+            time.sleep(0.04)
+        wall_seconds = time.perf_counter() - start
+        if process.returncode:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()}")
-    return Cost(wall_seconds, usage.ru_utime + usage.ru_stime, peak_bytes)
+    return Cost(wall_seconds, sum(cpu_seconds.values()), peak_bytes)
 
 
 def print_table(costs: dict[str, list[Cost]], baselines: dict[str, str]) -> None:

@@ -5,9 +5,7 @@ from feedmill.corpus.config import MergeConfig, TokenizeConfig
 
 MODELS = {"tokenize": TokenizeConfig, "merge": MergeConfig}
 
-print(
-    "# Keys\n\n`make docs` writes this page from the config models. [Running feedmill](running.md) says how to set a key."
-)
+print("# Keys\n\n`make docs` writes this page from the config models.")
 for command, model in MODELS.items():
     print(f"\n## {command}\n\n| Key | Default | Meaning |\n|---|---|---|")
     for key, field in own_fields_first(model).items():

@@ -7,7 +7,6 @@ from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
 from feedmill.cli.options import parse_job
 from feedmill.cli.terminal import count
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
-from feedmill.corpus.tokenizer.resolve import describe_ahead
 from feedmill.errors import ExitStatus
 from feedmill.inputs import name_some
 
@@ -40,7 +39,9 @@ def tokenize(words: list[str]) -> ExitStatus:
     if config.merge_group_keys:
         return _merge(config.as_merge(), arguments.dry_run, arguments.json)
     if not arguments.dry_run:
-        describe_ahead(config.tokenizer, config.tokenizer_source, config.trust_remote_code)
+        from feedmill.corpus.head_start import start_on_tokenizer
+
+        start_on_tokenizer(config)
         return print_report(run_flow("corpus", "tokenize", config), arguments.json, _describe_tokenized)
     from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
 

@@ -20,9 +20,8 @@ from feedmill.rejects import Reject, RejectError, RejectLog
 from feedmill.subsets import SubsetReader
 from feedmill.workers import map_in_order
 
-# The reference holds about 100 bytes a token while it encodes, so batches are bounded in bytes.
-BATCH_BYTES = 2**19
-BATCH_ROWS = 8192
+BATCH_BYTES = 2 * 2**20
+BATCH_ROWS = 16_384
 
 
 @dataclass

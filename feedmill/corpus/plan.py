@@ -40,10 +40,9 @@ def find_inputs(config: TokenizeConfig) -> Inputs:
     return find_corpus(config.input, extensions, config.output.is_ours, config.dataset_split, config.dataset_config)
 
 
-def find_tokenizer(config: TokenizeConfig) -> ResolvedTokenizer:
-    return resolve(
-        config.tokenizer, config.output.work_folder, config.tokenizer_source, config.engine, config.trust_remote_code
-    )
+def find_tokenizer(config: TokenizeConfig, contents: dict[str, bytes] | None = None) -> ResolvedTokenizer:
+    options = (config.tokenizer_source, config.engine, config.trust_remote_code)
+    return resolve(config.tokenizer, config.output.work_folder, *options, contents)
 
 
 def plan_tokenizing(config: TokenizeConfig, inputs: Inputs, tokenizer: TokenizerSpec) -> TokenizePlan:

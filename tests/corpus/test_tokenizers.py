@@ -56,7 +56,7 @@ def random_unicode(count, seed=7):
 @pytest.fixture(autouse=True)
 def _fast_engine_at_any_size(monkeypatch):
     monkeypatch.setattr("feedmill.corpus.plan.FAST_ENGINE_FROM_MB", 0)
-    engines._load.cache_clear()
+    engines._loaded.clear()
 
 
 def encode(texts, **settings):

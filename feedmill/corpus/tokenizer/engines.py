@@ -1,6 +1,5 @@
 """The engines that turn text into ids. Each process builds its own, once, from the work folder's files."""
 
-import functools
 import os
 import re
 import threading
@@ -18,6 +17,11 @@ from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.resolve import PIPELINE_FILE, hash_files
 from feedmill.corpus.tokenizer.shapes import probe_texts
 from feedmill.errors import NotReadyError, first_line
+from feedmill.hashing import key_of
+
+MOST_LOADED = 2
+# The reference holds about 100 bytes a token while it encodes, so it gets a batch in this many parts.
+REFERENCE_PARTS = 4
 
 # We bring our own threads. fastokens' own would split documents, which has given wrong ids before.
 os.environ["FASTOKENS_BPE_THREADS"] = "1"
@@ -39,9 +43,13 @@ class PipelineReference:
         self._tokenizer.no_padding()
 
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged:
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        bare = Ragged.from_lists([encoding.ids for encoding in encodings])
+        step = len(texts) // REFERENCE_PARTS + 1
+        bare = Ragged.concatenate([self._encode(texts[at : at + step]) for at in range(0, len(texts) + 1, step)])
         return bare.wrap(self._spec.prefix_ids, self._spec.suffix_ids) if with_special else bare
+
+    def _encode(self, texts: list[str]) -> Ragged:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return Ragged.from_lists([encoding.ids for encoding in encodings])
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
@@ -141,20 +149,25 @@ def build_engines(spec: TokenizerSpec, contents: dict[str, bytes], wants_fast: b
 
 
 _loading = threading.Lock()
+_loaded: dict[str, Engines] = {}
 
 
-def load_engines(spec: TokenizerSpec, wants_fast: bool) -> Engines:
+def load_engines(spec: TokenizerSpec, wants_fast: bool, contents: dict[str, bytes] | None = None) -> Engines:
+    """Built once in a process, from `contents` or else from the work folder."""
+    key = key_of(spec.model_dump(exclude={"name", "folder"}), wants_fast)
     with _loading:
-        return _load(spec.model_dump_json(), wants_fast)
+        engines = _loaded.pop(key, None) or build_engines(spec, contents or _read_stored(spec), wants_fast)
+        _loaded[key] = engines
+        if len(_loaded) > MOST_LOADED:
+            del _loaded[next(iter(_loaded))]
+    return engines
 
 
-@functools.lru_cache(maxsize=2)
-def _load(spec_json: str, wants_fast: bool) -> Engines:
-    spec = TokenizerSpec.model_validate_json(spec_json)
+def _read_stored(spec: TokenizerSpec) -> dict[str, bytes]:
     contents = files.read_files(spec.folder)
     if hash_files(contents) != spec.fingerprint:
         raise NotReadyError(
             f"{spec.folder}: the tokenizer's copy is missing or damaged. Run again. "
             "Workers on other machines need a work_dir that they can all reach."
         )
-    return build_engines(spec, contents, wants_fast)
+    return contents

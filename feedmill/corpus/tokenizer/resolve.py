@@ -74,22 +74,16 @@ def _describe(name: str, contents: dict[str, bytes], source: str, trust_remote_c
     return answer
 
 
-def describe_ahead(name: str, source: str, trust_remote_code: bool) -> None:
-    """Start on a new tokenizer while the caller is busy importing Prefect. Errors are left for `resolve` to meet."""
-
-    def describe(contents: dict[str, bytes]) -> None:
-        with suppress(Exception):
-            _describe(name, contents, source, trust_remote_code)
-
-    with suppress(FeedmillError):
-        threading.Thread(target=describe, args=[files.fetch(name)]).start()
-
-
 def resolve(
-    name: str, work_folder: str | None, source: str = "file", engine: str = "auto", trust_remote_code: bool = False
+    name: str,
+    work_folder: str | None,
+    source: str = "file",
+    engine: str = "auto",
+    trust_remote_code: bool = False,
+    contents: dict[str, bytes] | None = None,
 ) -> ResolvedTokenizer:
-    """Writes nothing to `work_folder`."""
-    contents = files.fetch(name)
+    """Writes nothing to `work_folder`. `contents` are the tokenizer's files, if the caller has fetched them."""
+    contents = contents or files.fetch(name)
     head, _, pipeline = _describe(name, contents, source, trust_remote_code).partition(b"\n")
     description = Description.model_validate_json(head)
     needed = {PIPELINE_FILE: pipeline} if pipeline else contents
