@@ -119,7 +119,11 @@ class Staging:
         self._output = output
         self._open: dict[str, storage.Writer] = {}
         self.tickets: dict[str, storage.Ticket] = {}
-        self.outputs: list[OutputFile] = []
+        self._finished: list[OutputFile] = []
+
+    @property
+    def outputs(self) -> list[OutputFile]:
+        return sorted(self._finished, key=lambda file: file.path)
 
     @contextmanager
     def create(self, path: str) -> Iterator[storage.Writer]:
@@ -129,7 +133,7 @@ class Staging:
         self._open[path] = writer
         yield writer
         self.tickets[path] = writer.finish()
-        self.outputs.append(OutputFile(path=path, size_bytes=writer.size_bytes, sha256=writer.digest))
+        self._finished.append(OutputFile(path=path, size_bytes=writer.size_bytes, sha256=writer.digest))
 
     def abort(self) -> None:
         for writer in self._open.values():

@@ -37,6 +37,7 @@ class Tally(Model):
     lines: int = 0
     """How far the subset moves the line or row number in its file."""
     counts: dict[str, int] = {}
+    fields_seen: list[str] = []
     notes: list[str] = []
 
 

@@ -101,20 +101,27 @@ def total_rows(done: Iterable[Done]) -> Rows:
     return sum((item.receipt.tally.rows for item in done), Rows())
 
 
-def collect_within_limits(plan: Plan, results: Iterable[Done], config: RowJobConfig) -> list[Done]:
-    """Gather the subsets in order, and fail if too many records are malformed or dropped."""
+def collect_within_limits(
+    plan: Plan, results: Iterable[Done], config: RowJobConfig, fatal: dict[str, str] | None = None
+) -> list[Done]:
+    """Gather the subsets in order, and fail if too many records are left out.
+
+    `fatal` has the reasons for which not even one may be, each with what to change.
+    """
     done: list[Done] = []
-    bad, unread_bytes = 0, sum(subset.size_bytes for subset in plan.subsets)
+    rows, unread_bytes, fatal = Rows(), sum(subset.size_bytes for subset in plan.subsets), fatal or {}
     is_count = isinstance(config.max_malformed, int) or not config.max_malformed
     for item in results:
         done.append(item)
-        bad += item.receipt.tally.rows.dropped.get(MALFORMED, 0)
-        unread_bytes -= item.subset.size_bytes
-        if is_count and bad > config.max_malformed and unread_bytes > FINISH_ANYWAY_BYTES:
+        rows, unread_bytes = rows + item.receipt.tally.rows, unread_bytes - item.subset.size_bytes
+        is_lost = rows.dropped.keys() & fatal or (is_count and rows.dropped.get(MALFORMED, 0) > config.max_malformed)
+        if is_lost and unread_bytes > FINISH_ANYWAY_BYTES:
             break
-    rows = total_rows(done)
+    bad = rows.dropped.get(MALFORMED, 0)
     if bad > config.max_malformed * (1 if is_count else rows.read):
         raise _too_many_malformed(plan.stage, done, rows, is_partial=len(done) < len(plan.subsets))
+    for reason in rows.dropped.keys() & fatal:
+        raise InputError(f"{_first(plan.stage, done, reason)[0]}. {fatal[reason]}.")
     by_rule = rows.read - rows.written - bad
     if not rows.read:
         raise InputError(f"{plan.files[0].uri}: the input holds no record. Check input.")
@@ -122,17 +129,16 @@ def collect_within_limits(plan: Plan, results: Iterable[Done], config: RowJobCon
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in rows.dropped.items())
         fix = f", or raise max_dropped from {config.max_dropped:.0%}" if rows.written else ""
         raise InputError(
-            f"{_first(plan.stage, done, wanted_malformed=not by_rule)[0]}. Only {rows.written:,} of {rows.read:,} "
-            f"records are left (dropped: {reasons}). Check the settings against {_list_all(plan.stage, done)}{fix}."
+            f"{_first(plan.stage, done, max(rows.dropped, key=rows.dropped.__getitem__))[0]}. "
+            f"Only {rows.written:,} of {rows.read:,} records are left (dropped: {reasons}). "
+            f"Check the settings against {_list_all(plan.stage, done)}{fix}."
         )
     storage.remove(_failure_list_uri(plan.stage))
     return done
 
 
-def _first(stage: Stage, done: Sequence[Done], wanted_malformed: bool) -> tuple[str, Reject]:
-    item, line, reject = next(
-        found for found in read_rejects(stage, done) if (found[2].reason == MALFORMED) == wanted_malformed
-    )
+def _first(stage: Stage, done: Sequence[Done], reason: str) -> tuple[str, Reject]:
+    item, line, reject = next(found for found in read_rejects(stage, done) if found[2].reason == reason)
     unit = item.subset.layout.get("unit", "line")
     return f"{item.subset.file.uri}, {unit} {line}: {reject.detail or reject.reason}", reject
 
@@ -148,7 +154,7 @@ def _list_all(stage: Stage, done: Sequence[Done]) -> str:
 
 
 def _too_many_malformed(stage: Stage, done: Sequence[Done], rows: Rows, is_partial: bool) -> InputError:
-    where_and_what, reject = _first(stage, done, wanted_malformed=True)
+    where_and_what, reject = _first(stage, done, MALFORMED)
     message = f"{where_and_what}. {reject.fix or 'Correct it'}, or raise max_malformed to skip such records."
     if (bad := rows.dropped[MALFORMED]) > 1:
         scope = "the first " if is_partial else ""

@@ -5,8 +5,9 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -78,9 +79,13 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item], thre
         yield from map(function, items)
         return
     ahead: deque[Future[Result]] = deque()
-    for item in items:
-        ahead.append(_shared_pool(threads).submit(function, item))
-        if len(ahead) > min(threads, MOST_ITEMS_AHEAD):
+    try:
+        for item in items:
+            ahead.append(_shared_pool(threads).submit(copy_context().run, function, item))
+            if len(ahead) > min(threads, MOST_ITEMS_AHEAD):
+                yield ahead.popleft().result()
+        while ahead:
             yield ahead.popleft().result()
-    while ahead:
-        yield ahead.popleft().result()
+    finally:
+        # The caller is about to clean up what these would still be writing.
+        wait([future for future in ahead if not future.cancel()])

@@ -2,15 +2,14 @@
 
 from prefect import flow
 
-from feedmill.corpus.assemble import TokenizeReport
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.merge import MergeReport
+from feedmill.corpus.publish import TokenizeReport, collect_subsets
 from feedmill.corpus.tokenizer.encoder import EngineMismatchError
 from feedmill.corpus.tokenizer.resolve import distrust_fast_engine
 from feedmill.flows.running import mapped_subsets, run
 from feedmill.inputs import Inputs
 from feedmill.publishing import Publisher
-from feedmill.rejects import collect_within_limits
 from feedmill.tasks import corpus as tasks
 from feedmill.tasks.common import claim_output
 
@@ -31,7 +30,7 @@ def _tokenize(config: TokenizeConfig, inputs: Inputs, publisher: Publisher) -> T
     plan = run(tasks.plan_subsets, config, inputs, tokenizer)
     try:
         with mapped_subsets(tasks.tokenize_subset, "Tokenizing", plan.work, plan.build, plan.execution) as results:
-            done = collect_within_limits(plan.work, results, config)
+            done = collect_subsets(plan, results)
     except EngineMismatchError as error:
         distrust_fast_engine(tokenizer, str(error))
         return _tokenize(config, inputs, publisher)

@@ -1,9 +1,9 @@
 """The tasks of `tokenize` and `merge`."""
 
-from feedmill.corpus.assemble import TokenizeReport, publish_datasets
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.merge import MergePlan, MergeReport, plan_merge, publish_merge
 from feedmill.corpus.plan import TokenizePlan, find_inputs, find_tokenizer, plan_tokenizing
+from feedmill.corpus.publish import TokenizeReport, publish_datasets
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.inputs import Inputs
 from feedmill.planning import Done

@@ -1,18 +1,20 @@
-"""`feedmill tokenize` and `feedmill merge`."""
+"""`feedmill tokenize`, `feedmill preview` and `feedmill merge`."""
 
 from typing import TYPE_CHECKING
 
 from feedmill import storage
+from feedmill.cli import terminal
 from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
-from feedmill.cli.options import parse_job
+from feedmill.cli.options import parse_job, whole_number
+from feedmill.cli.sequences import print_sequence
 from feedmill.cli.terminal import count
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.errors import ExitStatus
 from feedmill.inputs import name_some
 
 if TYPE_CHECKING:
-    from feedmill.corpus.assemble import TokenizeReport
     from feedmill.corpus.merge import MergeReport
+    from feedmill.corpus.publish import TokenizeReport
 
 
 def _describe_datasets(report: "TokenizeReport | MergeReport") -> list[str]:
@@ -26,7 +28,12 @@ def _describe_datasets(report: "TokenizeReport | MergeReport") -> list[str]:
 def _describe_tokenized(report: "TokenizeReport") -> list[str]:
     counts = ", ".join(f"{name.replace('_', ' ')}: {number:,}" for name, number in report.counts.items())
     tokenizer = f"Tokenizer: {report.tokenizer.name}, run by {report.tokenizer.engine}."
-    return [*_describe_datasets(report), f"{tokenizer} {counts.capitalize()}{'.' if counts else ''}".strip()]
+    lines = [*_describe_datasets(report), f"{tokenizer} {counts.capitalize()}." if counts else tokenizer]
+    if packing := report.packing:
+        lines.append(
+            f"{count(packing.samples, 'sample')} in {count(packing.packs, 'pack')}, {packing.fill_ratio:.1%} full."
+        )
+    return lines
 
 
 def _describe_merged(report: "MergeReport") -> list[str]:
@@ -48,6 +55,30 @@ def tokenize(words: list[str]) -> ExitStatus:
     plan = plan_tokenizing(config, find_inputs(config), find_tokenizer(config).spec)
     explained = ((subset.name, subset.size_bytes, why) for subset, why in plan.work.explain())
     return print_dry_run("tokenize", config, DryRun.of(explained, plan.warnings), arguments.json)
+
+
+def preview(words: list[str]) -> ExitStatus:
+    rows_flag = {"type": whole_number, "default": 3, "metavar": "N", "help": "how many rows to show (default: 3)"}
+    config, arguments = parse_job("preview", TokenizeConfig, words, {"--rows": rows_flag})
+    from feedmill.corpus.preview import preview
+
+    shown = preview(config, arguments.rows)
+    if arguments.json:
+        terminal.print_json(
+            {"status": "ok", "rows": [row.model_dump() for row in shown.rows], "warnings": shown.warnings}
+        )
+        return ExitStatus.DONE
+    for row in shown.rows:
+        dropped = f": dropped as {row.dropped}" + (f" ({row.detail})" if row.detail else "") if row.dropped else ""
+        terminal.say(f"--- {storage.name(row.source)}, line {row.line}{dropped}")
+        for sequence in row.sequences:
+            print_sequence(sequence.dataset.removeprefix("packed_").rpartition("_")[0], sequence)
+    kept = sum(not row.dropped for row in shown.rows)
+    packing = " Rows are shown before packing." if config.pack else ""
+    terminal.say(f"--- {count(len(shown.rows), 'row')}: {kept:,} kept, {len(shown.rows) - kept:,} dropped.{packing}")
+    for warning in shown.warnings:
+        terminal.tell(f"Warning: {warning}")
+    return ExitStatus.DONE
 
 
 def merge(words: list[str]) -> ExitStatus:

@@ -15,6 +15,7 @@ from feedmill.errors import ConfigError, ExitStatus, FeedmillError
 COMMANDS = {
     "tokenize": ("corpus", "turn a corpus into Megatron .bin/.idx datasets"),
     "merge": ("corpus", "join existing Megatron datasets"),
+    "preview": ("corpus", "show a tokenize config's first rows as the model will see them"),
     "inspect": ("examine", "show what an output holds"),
     "verify": ("examine", "check that an output is whole"),
 }

@@ -17,6 +17,10 @@ from feedmill.yaml_text import load_yaml
 
 Config = TypeVar("Config", bound=JobConfig)
 
+Flags = dict[str, dict[str, Any]]
+"""A command's flags that are not config keys, with their arguments for argparse."""
+JOB_FLAGS: Flags = {"--dry-run": {"action": "store_true", "help": "show what a run would do, and write nothing"}}
+
 # Hydra puts a plus before a key that the file does not have.
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
@@ -28,6 +32,12 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def whole_number(text: str) -> int:
+    if not text.isdigit():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:
@@ -72,10 +82,11 @@ def _flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def make_parser(command: str, model: type[JobConfig]) -> Parser:
+def make_parser(command: str, model: type[JobConfig], own_flags: Flags) -> Parser:
     parser = Parser(command, model.__doc__, "%(prog)s [CONFIG.yaml] [key=value ...] [--some-key VALUE ...]")
     parser.add_argument("config_file", nargs="?", metavar="CONFIG.yaml", help="a file with any of the keys below")
-    parser.add_argument("--dry-run", action="store_true", help="show what a run would do, and write nothing")
+    for flag, details in own_flags.items():
+        parser.add_argument(flag, **details)
     keys = parser.add_argument_group("keys")
     for key, field in own_fields_first(model).items():
         default = describe_default(field)
@@ -126,7 +137,7 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
-def _sort_words(words: list[str], model: type[JobConfig]) -> tuple[list[str], list[tuple[str, str]]]:
+def _sort_words(words: list[str], model: type[JobConfig], own_flags: Flags) -> tuple[list[str], list[tuple[str, str]]]:
     """The words for argparse, with flags in one spelling, and the `key=value` pairs."""
     for_argparse, overrides, awaits_value = [], [], False
     for word in words:
@@ -134,7 +145,7 @@ def _sort_words(words: list[str], model: type[JobConfig]) -> tuple[list[str], li
             name, equals, value = word[2:].partition("=")
             key = name.replace("-", "_")
             field = model.model_fields.get(key)
-            if not field and key not in ("json", "dry_run", "help"):
+            if not field and _flag(key) not in ("--json", "--help", *own_flags):
                 raise ConfigError(f"Unknown flag --{name}.{nearest(_flag(key), list(map(_flag, model.model_fields)))}")
             for_argparse.append(_flag(key) + equals + value)
             awaits_value = field is not None and not equals and not takes(field, bool)
@@ -149,10 +160,12 @@ def _sort_words(words: list[str], model: type[JobConfig]) -> tuple[list[str], li
     return for_argparse, overrides
 
 
-def parse_job(command: str, model: type[Config], words: list[str]) -> tuple[Config, argparse.Namespace]:
+def parse_job(
+    command: str, model: type[Config], words: list[str], own_flags: Flags = JOB_FLAGS
+) -> tuple[Config, argparse.Namespace]:
     """Flags win over the file, and `key=value` over both."""
-    for_argparse, overrides = _sort_words(words, model)
-    arguments = make_parser(command, model).parse_args(for_argparse)
+    for_argparse, overrides = _sort_words(words, model, own_flags)
+    arguments = make_parser(command, model, own_flags).parse_args(for_argparse)
     values = _read_file(arguments.config_file, model) if arguments.config_file else {}
     for key, value in vars(arguments).items():
         if field := model.model_fields.get(key):

@@ -12,18 +12,18 @@ from feedmill import progress
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """Users' text must not steer the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(*lines: str) -> None:
     for line in lines:
-        print(_harmless(line))
+        print(harmless(line))
 
 
 def tell(line: str) -> None:
-    print(_harmless(line), file=sys.stderr)
+    print(harmless(line), file=sys.stderr)
 
 
 def print_json(values: Any) -> None:

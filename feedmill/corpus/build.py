@@ -6,8 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedmill.corpus.config import TokenizeConfig
-from feedmill.corpus.handlers import make_handler
 from feedmill.corpus.handlers.base import Encoded, Handler
 from feedmill.corpus.indexed import IndexBuilder
 from feedmill.corpus.readers import read_rows
@@ -38,6 +36,7 @@ class Batches:
     def __init__(self, rows: RowReader, handler: Handler) -> None:
         self._rows, self._handler = rows, handler
         self.row_count = self.line_count = 0
+        self.fields_unseen = set(handler.fields.expected)
 
     def _counted_rows(self) -> RowReader:
         self.line_count = yield from self._rows
@@ -51,6 +50,8 @@ class Batches:
             if isinstance(record, Reject):
                 batch.rejects[line] = record
             else:
+                if self.fields_unseen:
+                    self.fields_unseen -= record.keys()
                 try:
                     batch.samples.append(self._handler.prepare(record))
                     batch.sample_lines.append(line)
@@ -67,20 +68,20 @@ class Batches:
 class SubsetTokenizer:
     """The `Build` of the tokenize stage. It holds only settings, so it can travel to any worker."""
 
-    config: TokenizeConfig
+    handler: Handler
     tokenizer: TokenizerSpec
     wants_fast: bool
+    check_share: float
     threads: int
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
-        handler = make_handler(self.config, self.tokenizer)
-        engines = load_engines(self.tokenizer, self.wants_fast)
+        handler, engines = self.handler, load_engines(self.tokenizer, self.wants_fast)
         batches, rejects, counts = Batches(read_rows(reader, handler.fields), handler), RejectLog(files), Counter[str]()
 
         def encode(batch: Batch) -> tuple[Batch, Encoded]:
-            encoder = Encoder(self.tokenizer, engines, self.config.check_share, batch.is_first)
+            encoder = Encoder(self.tokenizer, engines, self.check_share, batch.is_first)
             try:
-                encoded = handler.encode(batch.samples, encoder)
+                encoded = handler.encode(batch.samples, encoder) if batch.samples else Encoded({})
             except EngineMismatchError as error:
                 raise EngineMismatchError(f"in {reader.subset.file.uri}, {error}") from None
             encoded.counts.update(encoder.counts)
@@ -101,5 +102,6 @@ class SubsetTokenizer:
             rows=rejects.rows(batches.row_count),
             lines=batches.line_count,
             counts=+counts,
+            fields_seen=sorted(handler.fields.expected.keys() - batches.fields_unseen),
             notes=[engines.note] if engines.note else [],
         )

@@ -2,18 +2,28 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from feedmill import storage
 from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Share, Text, Texts
+from feedmill.corpus import settings
+from feedmill.corpus.keys import PACKS_SUFFIX
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.tokenizer.files import absolute_if_path
 from feedmill.publishing import Output
 from feedmill.rejects import RowJobConfig
 
-HandlerName = Literal["", "GeneralPretrainHandler"]
+HandlerName = Literal[
+    "",
+    "GeneralPretrainHandler",
+    "AlpacaStyleInstructionHandler",
+    "AlpacaStylePairwiseHandler",
+    "R1AlpacaStyleInstructionHandler",
+    "Math17kAlpacaStyleInstructionHandler",
+    "AlpacaStyleProcessRewardHandler",
+    "ChatHandler",
+]
 InputFormat = Literal["auto", "jsonl", "parquet", "arrow", "csv", "text"]
-HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
 
 
 def _name_a_file(prefix: str) -> str:
@@ -21,6 +31,10 @@ def _name_a_file(prefix: str) -> str:
     if storage.name(prefix) in ("", ".", "..") or is_bucket:
         raise ValueError(f"it must end in the start of a file name, such as {storage.join(prefix, 'corpus')}")
     return prefix
+
+
+def _tidy_template_name(name: object) -> object:
+    return "empty" if name is None else name.strip() if isinstance(name, str) else name
 
 
 def _fit_in_file_names(keys: list[str]) -> list[str]:
@@ -74,8 +88,40 @@ class TokenizeConfig(RowJobConfig):
     """The fields that hold plain text. Each gives a dataset."""
     append_eod: bool = False
     """End each document with the tokenizer's EOS token."""
-    seq_length: int | None = Field(None, ge=1)
-    """Drop sequences of this many tokens or more. It needs a `handler_name`."""
+    seq_length: int | None = Field(None, ge=2)
+    """A sequence of this many tokens or more is too long. With `pack`, the length of every pack."""
+    on_too_long: Literal["drop", "truncate", "fail"] = "drop"
+    """What happens to a sequence that is too long. `truncate` keeps its first `seq_length` - 1 tokens."""
+    map_keys: dict[str, str | None] | None = None
+    """The input field for each role, such as `{prompt: question}`. An empty name switches a role off."""
+    prompt_type: Annotated[str, BeforeValidator(_tidy_template_name)] = "empty"
+    """The prompt template's name."""
+    prompt_type_path: Annotated[Text | None, NOT_IN_KEY] = None
+    """A JSON file of prompt templates that replaces the built-in ones."""
+    enable_thinking: Annotated[bool, BeforeValidator(lambda value: value or False)] = False
+    """Keep the answers' thoughts under the `qwen3` template."""
+    dataset_additional_keys: Annotated[Keys, BeforeValidator(lambda keys: keys or [])] = []
+    """Further outputs of the R1 and Math17k handlers: `labels` for the answer, or a field's name."""
+    placeholder_token: Text = "ки"
+    """What marks the end of a step in process reward data."""
+    reward_tokens: Texts | None = []
+    """The step labels that process reward data may have. Null allows any."""
+    pack: Annotated[bool, NOT_IN_KEY] = False
+    """Pack supervised samples into sequences of `seq_length` tokens."""
+    neat_pack: Annotated[bool, NOT_IN_KEY] = False
+    """With `pack`, number a pack's samples in its attention mask, and give padding 0."""
+    n_subs: Annotated[int, NOT_IN_KEY] = Field(1, ge=1)
+    """With `pack`, cut the rows into about this many groups and pack each alone, as MindSpeed-RL does."""
+    chat_data: Literal["auto", "supervised", "preference"] = "auto"
+    """What ChatHandler reads. `auto` goes by the first record's fields."""
+    train_on: Literal["all", "last"] = "all"
+    """Which of the assistant's messages ChatHandler trains."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    chat_template_path: Annotated[Text | None, NOT_IN_KEY] = None
+    """A Jinja file to use in place of the tokenizer's chat template."""
+    parse_tool_arguments: bool = False
+    """Give the chat template a tool call's arguments as an object where the data has them as JSON text."""
     split_sentences: bool = False
     """Write a sequence for each sentence, and name the files `_sentence`. It needs the `sentences` extra."""
     keep_newlines: bool = False
@@ -114,28 +160,33 @@ class TokenizeConfig(RowJobConfig):
     pad_vocab_size_to: Annotated[int | None, NO_EFFECT] = None
     make_vocab_size_divisible_by: Annotated[int | None, NO_EFFECT] = 128
     dataset_impl: Annotated[str | None, NO_EFFECT] = "mmap"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _ignore_handler_when_merging(cls, values: Any) -> Any:
-        return values | {"handler_name": ""} if isinstance(values, dict) and values.get("merge_group_keys") else values
+    streaming: Annotated[bool, NO_EFFECT] = False
+    """Input is always streamed."""
+    cache_dir: Annotated[str | None, NO_EFFECT] = None
+    overwrite_cache: Annotated[bool, NO_EFFECT] = False
+    """Stale work is never reused; `force` rebuilds what is not stale too."""
+    script_data_dir: Annotated[str | None, NO_EFFECT] = None
+    """Loading scripts are not run."""
+    interleave_probs: Annotated[str | list[float] | None, NO_EFFECT] = None
+    seed: Annotated[int | None, NO_EFFECT] = 1234
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.merge_group_keys:
-            return self
-        if self.tokenizer_type not in (None, *HUGGING_FACE_TYPES):
-            raise ValueError(
-                f"tokenizer_type {self.tokenizer_type} is not supported. Use HuggingFaceTokenizer, with the "
-                "tokenizer's hub name or folder in tokenizer_model (for GPT-2: openai-community/gpt2)."
-            )
-        if not self.tokenizer:
-            raise ValueError("Name a tokenizer in tokenizer_name_or_path or tokenizer_model.")
-        if self.tokenizer_model not in (None, self.tokenizer):
-            raise ValueError("tokenizer_model and tokenizer_name_or_path name two tokenizers. Keep one.")
-        if self.seq_length and not self.handler_name:
-            raise ValueError("seq_length needs a handler_name. For plain text, that is GeneralPretrainHandler.")
+        if not self.merge_group_keys and (problem := next(settings.problems(self), None)):
+            raise ValueError(problem)
         return self
+
+    @property
+    def is_plain_text(self) -> bool:
+        return self.handler_name in settings.PLAIN_TEXT
+
+    @property
+    def uses_prompt_template(self) -> bool:
+        return not self.is_plain_text and self.handler_name != settings.CHAT
+
+    def is_no_input(self, uri: str) -> bool:
+        """Whether a file in an input folder belongs to this job, and is no part of the corpus."""
+        return self.output.is_ours(uri) or uri in (self.prompt_type_path, self.output_prefix + PACKS_SUFFIX)
 
     @property
     def tokenizer(self) -> str:
@@ -150,13 +201,14 @@ class TokenizeConfig(RowJobConfig):
             "input": [path if path.startswith(HUB_SCHEME) else storage.absolute(path) for path in self.input],
             "output_prefix": storage.absolute(self.output_prefix),
             "tokenizer_name_or_path": self.tokenizer_name_or_path and absolute_if_path(self.tokenizer_name_or_path),
+            "prompt_type_path": self.prompt_type_path and storage.absolute(self.prompt_type_path),
+            "chat_template_path": self.chat_template_path and storage.absolute(self.chat_template_path),
             "tokenizer_model": self.tokenizer_model and absolute_if_path(self.tokenizer_model),
         }
         return super().resolved().model_copy(update=paths)
 
     def keys_without_effect(self) -> list[str]:
-        unused = [] if self.split_sentences else ["keep_newlines", "lang"]
-        return super().keys_without_effect() + [key for key in unused if key in self.model_fields_set]
+        return super().keys_without_effect() + [key for key in settings.unused(self) if key in self.model_fields_set]
 
     def as_merge(self) -> MergeConfig:
         return MergeConfig.parse(self.model_dump(include=set(MergeConfig.model_fields)))

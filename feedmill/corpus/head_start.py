@@ -1,6 +1,5 @@
 """Work on the tokenizer that needs no GIL, done while the command line is busy importing Prefect."""
 
-import importlib
 import threading
 from contextlib import suppress
 
@@ -29,6 +28,5 @@ def start_on_tokenizer(config: TokenizeConfig) -> None:
                 load_engines(tokenizer.spec, wants_fast=True, contents=tokenizer.files)
 
     # What imports anything stays in this thread: two threads that import at once can see half-loaded modules.
-    with suppress(FeedmillError, ImportError):
-        importlib.import_module("tokenizers")
+    with suppress(FeedmillError):
         threading.Thread(target=prepare, args=[files.fetch(config.tokenizer), _is_likely_long(config)]).start()

@@ -98,6 +98,14 @@ class Index:
     def modes(self) -> Iterator[Array]:
         return _read_blocks(self._file, self._modes_at, MODE, self.sequence_count * self.is_multimodal)
 
+    def tokens(self, data: IO[bytes]) -> Iterator[Array]:
+        return _read_blocks(data, 0, self.dtype, data.seek(0, io.SEEK_END) // self.dtype.itemsize)
+
+    def sequence_at(self, token: int) -> int:
+        """The sequence that holds the token at this place in the data."""
+        starts = _read_blocks(self._file, self._starts_at, START, self.sequence_count)
+        return sum(int((block <= token * self.dtype.itemsize).sum()) for block in starts) - 1
+
     def _item(self, offset: int, dtype: np.dtype[Any], position: int) -> int:
         return int(next(_read_blocks(self._file, offset + position * dtype.itemsize, dtype, 1))[0])
 

@@ -1,28 +1,20 @@
 """Looking into datasets, ours or anyone's."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
 import numpy as np
 
 from feedmill import storage
-from feedmill.config import Model
+from feedmill.corpus.display import Decode, Shown, as_numbers, show
 from feedmill.corpus.indexed import DamagedDatasetError, DatasetSummary, Index, open_index
 from feedmill.corpus.tokenizer.files import absolute_if_path
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 SAMPLE_TOKENS = 200
-
-Decode = Callable[[list[int]], str]
-
-
-class Sample(Model):
-    sequence: int
-    length: int
-    ids: list[int | float]
-    """The first ones."""
-    text: str | None
+# Enough to get past a long prompt to what is trained.
+LABELLED_SAMPLE_TOKENS = 4096
 
 
 class Inspection(DatasetSummary):
@@ -30,15 +22,15 @@ class Inspection(DatasetSummary):
     lengths: dict[str, float]
     """Of sequences, in tokens."""
     histogram: dict[str, int]
-    samples: list[Sample]
+    samples: list[Shown]
 
 
-def load_decoder(name: str, trust_remote_code: bool = False) -> Decode:
-    from feedmill.corpus.tokenizer.engines import build_engines
+def load_decoder(name: str, added_tokens: Iterable[str] = ()) -> Decode:
+    from feedmill.corpus.tokenizer.engines import load_engines, with_tokens
     from feedmill.corpus.tokenizer.resolve import resolve
 
-    resolved = resolve(absolute_if_path(name), work_folder=None, trust_remote_code=trust_remote_code)
-    return build_engines(resolved.spec, resolved.files, wants_fast=False).reference.decode
+    tokenizer = with_tokens(resolve(absolute_if_path(name), work_folder=None), list(added_tokens), [])
+    return load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files).reference.decode
 
 
 def _count_lengths(index: Index) -> Counter[int]:
@@ -78,20 +70,23 @@ def _count_empty_documents(index: Index) -> int:
     return empty
 
 
-def _sample(position: int, ids: Any, decode: Decode | None) -> Sample:
-    shown = ids[:SAMPLE_TOKENS].tolist()
-    is_text = ids.dtype.kind in "iu" and decode is not None
-    text = decode([token for token in shown if token >= 0]) if is_text and decode else None
-    return Sample(sequence=position, length=len(ids), ids=shown, text=text)
+def _first_sequences(prefix: str, count: int) -> list[list[int]]:
+    with open_index(prefix) as index, storage.open_file(f"{prefix}.bin") as data:
+        return [index.read_sequence(data, position).tolist() for position in range(min(count, index.sequence_count))]
 
 
-def inspect_dataset(prefix: str, samples: int, decode: Decode | None) -> Inspection:
+def _show_samples(prefix: str, count: int, decode: Decode | None, labels_prefix: str | None) -> Iterator[Shown]:
+    all_labels = _first_sequences(labels_prefix, count) if labels_prefix else []
+    for ids, labels in zip_longest(_first_sequences(prefix, count), all_labels):
+        is_text = decode and all(isinstance(token, int) and token >= 0 for token in ids)
+        most = LABELLED_SAMPLE_TOKENS if labels else SAMPLE_TOKENS
+        yield show(storage.name(prefix), ids, labels, decode if decode and is_text else as_numbers, most)
+
+
+def inspect_dataset(prefix: str, samples: int, decode: Decode | None, labels_prefix: str | None = None) -> Inspection:
     with open_index(prefix) as index:
         tokens = index.check(f"{prefix}.bin")
         counts = _count_lengths(index)
-        with storage.open_file(f"{prefix}.bin") as data:
-            positions = range(min(samples, index.sequence_count))
-            shown = [_sample(position, index.read_sequence(data, position), decode) for position in positions]
         return Inspection(
             name=prefix,
             dtype=index.dtype.name,
@@ -101,7 +96,7 @@ def inspect_dataset(prefix: str, samples: int, decode: Decode | None) -> Inspect
             empty_documents=_count_empty_documents(index),
             lengths=_percentiles(counts),
             histogram=_histogram(counts),
-            samples=shown,
+            samples=list(_show_samples(prefix, samples, decode, labels_prefix)),
         )
 
 

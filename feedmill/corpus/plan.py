@@ -1,24 +1,46 @@
-"""Planning a tokenize run: its tokenizer, files, subsets and workers. Nothing here writes to the output."""
+"""Planning a tokenize run: its tokenizer, handler, subsets and workers. Nothing here writes to the output."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from feedmill import storage
 from feedmill.corpus.build import SubsetTokenizer
-from feedmill.corpus.config import TokenizeConfig
-from feedmill.corpus.handlers import make_handler
-from feedmill.corpus.readers import FORMATS, cut_file
+from feedmill.corpus.chat.handler import Chats
+from feedmill.corpus.chat.messages import ChatReader
+from feedmill.corpus.config import HandlerName, TokenizeConfig
+from feedmill.corpus.handlers.base import Handler
+from feedmill.corpus.handlers.plain import GeneralPretrainText, MegatronText
+from feedmill.corpus.handlers.process_reward import ProcessRewards
+from feedmill.corpus.handlers.templated import Instructions, MessagePrompts, Preferences, Prompts
+from feedmill.corpus.handlers.templates import load_template
+from feedmill.corpus.readers import FORMATS, cut_file, read_rows
+from feedmill.corpus.readers.rows import Fields, Row
 from feedmill.corpus.sources import find_corpus
 from feedmill.corpus.tokenizer.description import TokenizerSpec
+from feedmill.corpus.tokenizer.engines import with_tokens
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
-from feedmill.inputs import Inputs, compression_of
+from feedmill.errors import ConfigError
+from feedmill.inputs import Inputs, compression_of, name_some
 from feedmill.manifest import library_versions
 from feedmill.planning import Plan, make_plan
 from feedmill.receipts import Stage
-from feedmill.workers import Execution, Workload, choose_execution
+from feedmill.storage import FileInfo
+from feedmill.subsets import Subset, SubsetReader
+from feedmill.workers import Execution, Workload, choose_execution, usable_cores
 
 STAGE_VERSION = 1
 """Raise it with any change that makes the same input and settings give other bytes."""
 
+HANDLERS: dict[HandlerName, Callable[[TokenizeConfig, TokenizerSpec], Handler]] = {
+    "": MegatronText,
+    "GeneralPretrainHandler": GeneralPretrainText,
+    "AlpacaStyleInstructionHandler": Instructions,
+    "AlpacaStylePairwiseHandler": Preferences,
+    "R1AlpacaStyleInstructionHandler": Prompts,
+    "Math17kAlpacaStyleInstructionHandler": MessagePrompts,
+    "AlpacaStyleProcessRewardHandler": ProcessRewards,
+    "ChatHandler": Chats,
+}
 SECONDS_PER_MB = {"fastokens": 0.02, "tokenizers": 1.0, "transformers": 1.2}
 # Below this, loading the fast engine in a process costs more than it saves.
 FAST_ENGINE_FROM_MB = 4
@@ -34,43 +56,99 @@ class TokenizePlan:
     build: SubsetTokenizer
     warnings: list[str]
 
+    @property
+    def threads_for_merging(self) -> int:
+        return self.config.workers or usable_cores()
+
 
 def find_inputs(config: TokenizeConfig) -> Inputs:
     extensions = FORMATS if config.input_format == "auto" else None
-    return find_corpus(config.input, extensions, config.output.is_ours, config.dataset_split, config.dataset_config)
+    return find_corpus(config.input, extensions, config.is_no_input, config.dataset_split, config.dataset_config)
 
 
 def find_tokenizer(config: TokenizeConfig, contents: dict[str, bytes] | None = None) -> ResolvedTokenizer:
     options = (config.tokenizer_source, config.engine, config.trust_remote_code)
-    return resolve(config.tokenizer, config.output.work_folder, *options, contents)
+    tokenizer = resolve(config.tokenizer, config.output.work_folder, *options, contents)
+    if not config.uses_prompt_template:
+        return tokenizer
+    template = load_template(config.prompt_type, config.prompt_type_path)
+    return with_tokens(tokenizer, template.stop_words, template.named_tokens)
+
+
+def _cut(config: TokenizeConfig, fields: Fields, file: FileInfo, subset_bytes: int) -> list[Subset]:
+    # Megatron reads a file of any name as JSON Lines.
+    return cut_file(file, fields, subset_bytes, config.input_format, unknown_is_jsonl=not config.handler_name)
+
+
+def first_rows(config: TokenizeConfig, inputs: Inputs, fields: Fields) -> Iterator[tuple[Subset, Row]]:
+    """The input's rows from its start, for a caller that wants only a few. Line numbers are the file's own."""
+    for file in inputs.files:
+        for subset in _cut(config, fields, file, subset_bytes=2**62):
+            yield from ((subset, row) for row in read_rows(SubsetReader(subset), fields))
+
+
+def settle_chat_data(config: TokenizeConfig, inputs: Inputs) -> TokenizeConfig:
+    """Tell supervised chats from preference data by the first record."""
+    if config.handler_name != "ChatHandler" or config.chat_data != "auto":
+        return config
+    reader = ChatReader(config.map_keys, parses_arguments=False)
+    rows = first_rows(config, inputs, reader.fields)
+    record = next((record for _, (_, record, _) in rows if isinstance(record, dict)), {})
+    is_preference = all(name in record for name in reader.answer_fields)
+    last_turn = next((turns[-1] for turns in map(record.get, reader.conversation_fields) if turns), None)
+    if is_preference and isinstance(last_turn, dict) and {"assistant", "gpt"} & set(map(str, last_turn.values())):
+        raise ConfigError(
+            f"{inputs.files[0].uri} holds both whole conversations and preference pairs. "
+            "Set chat_data to supervised or preference."
+        )
+    return TokenizeConfig.parse(config.model_dump() | {"chat_data": "preference" if is_preference else "supervised"})
+
+
+def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:
+    """MindSpeed's trainers take every file that matches their pattern as one more key of the same samples."""
+    output = config.output
+    ours = {
+        f"{output.name}_{name}{suffix}" for name in [*handler.datasets, *handler.masks] for suffix in (".bin", ".idx")
+    }
+    ours |= {file.path for file in manifest.outputs} if (manifest := output.read_manifest()) else set()
+    names = [storage.name(file.uri) for file in storage.list_folder(output.folder).files]
+    keyed = [name for name in names if name.startswith(f"{output.name}_packed_") and name.endswith("_document.idx")]
+    if strangers := [name for name in keyed if name not in ours]:
+        raise ConfigError(
+            f"{output.folder} holds {name_some(strangers)}, which feedmill did not write and a trainer would read "
+            "together with the new files. Move those datasets away, or choose another output_prefix."
+        )
+
+
+def _estimate_mb(subsets: list[Subset]) -> float:
+    return (
+        sum(each.size_bytes * (USUAL_COMPRESSION_RATIO if compression_of(each.file.uri) else 1) for each in subsets)
+        / 1e6
+    )
 
 
 def plan_tokenizing(config: TokenizeConfig, inputs: Inputs, tokenizer: TokenizerSpec) -> TokenizePlan:
-    handler = make_handler(config, tokenizer)
+    config = settle_chat_data(config, inputs)
+    handler = HANDLERS[config.handler_name](config, tokenizer)
+    if not config.is_plain_text:
+        _refuse_strangers(config, handler)
     versions = library_versions("tokenizers", tokenizer.engine)
     recipe = {
         "stage": f"tokenize {STAGE_VERSION}",
-        "tokenizer": tokenizer.model_dump(include={"fingerprint", "special_ids", "prefix_ids", "suffix_ids"}),
+        "tokenizer": tokenizer.identity,
         "engine": [tokenizer.engine, versions[tokenizer.engine], versions["tokenizers"]],
         **config.settings_in_key(),
         **handler.recipe(),
     }
-    stage = Stage(folder=storage.join(config.output.work_folder, "subsets"), recipe=recipe)
-    # Megatron reads a file of any name as JSON Lines.
-    cutting = (config.subset_bytes, config.input_format, not config.handler_name)
     work = make_plan(
-        stage,
+        Stage(folder=storage.join(config.output.work_folder, "subsets"), recipe=recipe),
         inputs.files,
-        lambda file: cut_file(file, handler.fields, *cutting),
-        [handler.fields.names, cutting],
+        lambda file: _cut(config, handler.fields, file, config.subset_bytes),
+        [handler.fields.names, config.subset_bytes, config.input_format, config.handler_name],
         config.force,
     )
 
-    pending = work.pending()
-    pending_mb = sum(
-        subset.size_bytes * (USUAL_COMPRESSION_RATIO if compression_of(subset.file.uri) else 1) / 10**6
-        for subset in pending
-    )
+    pending_mb = _estimate_mb(pending := work.pending())
     encoding_seconds = pending_mb * SECONDS_PER_MB[tokenizer.engine]
     workload = Workload(
         subsets=len(pending),
@@ -79,18 +157,5 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Inputs, tokenizer: Tokenizer
     )
     execution = choose_execution(config, workload)
     wants_fast = pending_mb >= FAST_ENGINE_FROM_MB * execution.processes
-    build = SubsetTokenizer(config, tokenizer, wants_fast, execution.threads)
-    return TokenizePlan(config, tokenizer, work, execution, build, inputs.warnings + _tokenizer_warnings(tokenizer))
-
-
-def _tokenizer_warnings(tokenizer: TokenizerSpec) -> list[str]:
-    warnings = []
-    if tokenizer.differs_on is not None:
-        warnings.append(
-            f"For some texts, such as {tokenizer.differs_on!r}, the installed transformers gives other ids than the "
-            f"files of {tokenizer.name}. The files' ids are used. If the model will be served through this "
-            "transformers, set tokenizer_source=transformers."
-        )
-    if tokenizer.mismatch:
-        warnings.append(f"All subsets were encoded with the reference, because {tokenizer.mismatch}.")
-    return warnings
+    build = SubsetTokenizer(handler, tokenizer, wants_fast, config.check_share, execution.threads)
+    return TokenizePlan(config, tokenizer, work, execution, build, inputs.warnings + tokenizer.warnings())

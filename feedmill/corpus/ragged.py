@@ -45,8 +45,22 @@ class Ragged:
     def starts(self) -> Integers:
         return self.ends - self.lengths
 
+    def slices(self) -> list[slice]:
+        return list(map(slice, self.starts.tolist(), self.ends.tolist()))
+
     def to_lists(self) -> list[list[int]]:
-        return [self.ids[start:end].tolist() for start, end in zip(self.starts, self.ends, strict=True)]
+        return [self.ids[part].tolist() for part in self.slices()]
+
+    def joined(self, sizes: Integers) -> "Ragged":
+        """Each run of `sizes` sequences as one."""
+        return Ragged(self.ids, sum_groups(self.lengths, sizes))
+
+    def head(self, lengths: Integers) -> "Ragged":
+        """The start of each sequence."""
+        if np.array_equal(lengths, self.lengths):
+            return self
+        kept_and_cut = np.column_stack([lengths, self.lengths - lengths]).ravel()
+        return Ragged(self.ids[np.repeat(np.tile([True, False], len(self)), kept_and_cut)], lengths)
 
     def take(self, indices: Integers) -> "Ragged":
         lengths = self.lengths[indices]

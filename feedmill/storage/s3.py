@@ -176,9 +176,11 @@ class S3Backend:
     def abandon_uploads(self, prefix: str, exact: bool) -> None:
         bucket, key = _split(prefix)
         with suppress(PermissionError, FileNotFoundError):  # a bucket's own expiry rule is then the only way
-            page = _filesystem().call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key)
+            # MinIO takes only a whole key as the prefix.
+            where = {"Prefix": key} if exact else {"KeyMarker": key}
+            page = _filesystem().call_s3("list_multipart_uploads", Bucket=bucket, **where)
             for upload in page.get("Uploads", []):
-                if upload["Key"] == key or not exact:
+                if upload["Key"] == key or (not exact and upload["Key"].startswith(key)):
                     call("abort_multipart_upload", f"s3://{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
 
     def remove(self, uri: str) -> None:

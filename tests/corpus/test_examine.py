@@ -72,5 +72,5 @@ def test_inspect_counts_and_decodes_with_the_manifests_tokenizer(root):
 
 def test_inspect_shows_ids_until_it_is_given_a_tokenizer():
     write_dataset("theirs", [[[15496, 995]]], code=8)
-    assert "[15496, 995]" in cli("inspect", "theirs").out
-    assert "'Hello world'" in cli("inspect", "theirs", "--tokenizer", folder_of(GPT2)).out
+    assert "15496 995" in cli("inspect", "theirs").out
+    assert "| Hello world" in cli("inspect", "theirs", "--tokenizer", folder_of(GPT2)).out

@@ -12,13 +12,12 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from feedmill import storage
-from feedmill.corpus.assemble import publish_datasets
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.merge import plan_merge, publish_merge
 from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
+from feedmill.corpus.publish import collect_subsets, publish_datasets
 from feedmill.planning import complete_subset
 from feedmill.publishing import Publisher
-from feedmill.rejects import collect_within_limits
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,7 +76,7 @@ def tokenize(**settings):
         plan = plan_tokenizing(config, inputs, find_tokenizer(config).store())
         work = plan.work
         results = (complete_subset(work.stage, subset, plan.build, work.may_reuse) for subset in work.subsets)
-        return publish_datasets(plan, collect_within_limits(work, results, config), publisher)[0]
+        return publish_datasets(plan, collect_subsets(plan, results), publisher)[0]
 
 
 def merge(**settings):

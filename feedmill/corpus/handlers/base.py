@@ -1,13 +1,20 @@
 """A handler turns records into the documents of one or more datasets."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers.rows import Fields, Record
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.rejects import Reject
+
+TOO_LONG = "too_long"
+
+
+def too_long(seq_length: int, tokens: int) -> Reject:
+    return Reject(TOO_LONG, f"{tokens:,} tokens, and seq_length allows up to {seq_length - 1:,}")
 
 
 @dataclass
@@ -18,17 +25,28 @@ class Encoded:
     counts: Counter[str] = field(default_factory=Counter)
 
 
-class Handler(Protocol):
+class Handler(ABC):
+    """It is made once a run and sent to the workers, so it holds plain values and no tokenizer."""
+
     fields: Fields
     datasets: list[str]
     """What follows the output prefix in each dataset's name, such as `text_document`."""
+    masks: dict[str, str] = {}
+    """Further datasets that are all ones, each with the dataset whose shape it has."""
+    labels_of: dict[str, str] = {}
     dtype: str
     python_seconds_per_mb: float
 
     def recipe(self) -> dict[str, Any]:
         """Whatever decides the bytes and is in neither the config nor the tokenizer."""
+        return {}
 
+    def warnings(self, counts: dict[str, int]) -> list[str]:
+        return []
+
+    @abstractmethod
     def prepare(self, record: Record) -> Any:
         """A sample for `encode`. Raises `RejectError` to leave the record out."""
 
+    @abstractmethod
     def encode(self, samples: list[Any], encoder: Encoder) -> Encoded: ...

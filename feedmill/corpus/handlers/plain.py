@@ -1,12 +1,12 @@
 """Plain text, in Megatron-LM's dialect and in that of MindSpeed-LLM's GeneralPretrainHandler."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 
 from feedmill.corpus.config import TokenizeConfig
-from feedmill.corpus.handlers.base import Encoded
+from feedmill.corpus.handlers.base import Encoded, Handler, too_long
 from feedmill.corpus.handlers.sentences import SentenceSplitter
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers.json_rows import describe_type
@@ -22,7 +22,7 @@ Sample = list[list[str]]
 """For each of `json_keys`, the texts that become sequences."""
 
 
-class PlainText(ABC):
+class PlainText(Handler):
     dtype = "int32"
 
     def __init__(self, config: TokenizeConfig, tokenizer: TokenizerSpec) -> None:
@@ -104,16 +104,22 @@ class GeneralPretrainText(PlainText):
 
     def encode(self, samples: list[Sample], encoder: Encoder) -> Encoded:
         encoded, is_written = Encoded({}), np.zeros(len(samples), bool)
+        limit, long_samples = self._config.seq_length, dict[int, Reject]()
         for column, name in enumerate(self.datasets):
             documents = self._end_documents(self._encode_key(samples, column, encoder))
-            has_text = documents.sizes > 0
-            if self._config.seq_length:
-                fits = documents.sequences.lengths < self._config.seq_length
-                documents = documents.keep_sequences(fits)
-                encoded.counts["sequences_too_long"] += int((~fits).sum())
+            has_text, lengths = documents.sizes > 0, documents.sequences.lengths
+            if limit and (is_long := lengths >= limit).any():
+                owners = np.repeat(np.arange(len(samples)), documents.sizes)[is_long].tolist()
+                long_samples |= {at: too_long(limit, n) for at, n in zip(owners, lengths[is_long], strict=True)}
+                if self._config.on_too_long == "truncate":
+                    documents = Documents(documents.sequences.head(np.minimum(lengths, limit - 1)), documents.sizes)
+                    encoded.counts["truncated"] += len(owners)
+                else:
+                    documents = documents.keep_sequences(~is_long)
+                    encoded.counts["sequences_too_long"] += len(owners)
             is_written |= documents.sizes > 0
             encoded.datasets[name] = Documents(documents.sequences, documents.sizes[has_text])
             encoded.counts["empty_fields"] += int((~has_text).sum())
-        too_long = Reject("too_long", f"it has seq_length ({self._config.seq_length}) tokens or more")
-        encoded.rejects = dict.fromkeys(np.flatnonzero(~is_written).tolist(), too_long)
+        is_fatal = self._config.on_too_long == "fail"
+        encoded.rejects = {at: why for at, why in long_samples.items() if is_fatal or not is_written[at]}
         return encoded

@@ -28,10 +28,10 @@ def _load_model(language: str) -> Any:
 
 class SentenceSplitter:
     def __init__(self, language: str, keep_newlines: bool) -> None:
-        self._model, self._keep_newlines = _load_model(language), keep_newlines
+        self._language, self._keep_newlines = language, keep_newlines
 
     def fingerprint(self) -> str:
-        learned = self._model._params
+        learned = _load_model(self._language)._params
         # Looking a word up adds it to the contexts, with the value 0.
         contexts = [item for item in learned.ortho_context.items() if item[1]]
         tables = (learned.abbrev_types, learned.collocations, learned.sent_starters, contexts)
@@ -41,7 +41,7 @@ class SentenceSplitter:
         sentences: list[str] = []
         for offset in range(0, len(text), CHUNK_CHARACTERS):
             chunk = text[offset : offset + CHUNK_CHARACTERS]
-            spans = list(self._model.span_tokenize(chunk))
+            spans = list(_load_model(self._language).span_tokenize(chunk))
             if self._keep_newlines:
                 spans = list(pairwise([*(start for start, _ in spans), len(chunk)]))
             sentences += (chunk[start:end] for start, end in spans)

@@ -15,7 +15,8 @@ ARRAY_CHUNK_CHARACTERS = 2**20
 # A cut inside a literal, number or escape makes the parser fail no further than this from the end.
 LONGEST_TOKEN_CHARACTERS = 32
 _BLANKS = re.compile(r"[ \t\r\n]*")
-_DECODER = json.JSONDecoder()
+# By `Fields.as_written`.
+_DECODERS = {False: json.JSONDecoder(), True: json.JSONDecoder(parse_int=str, parse_float=str)}
 
 
 def describe_type(value: object) -> str:
@@ -35,7 +36,7 @@ def _parse_exactly(line: bytes, fields: Fields) -> Record | Reject | None:
     if not text.strip():
         return None
     try:
-        return _as_record(_DECODER.decode(text), fields)
+        return _as_record(_DECODERS[fields.as_written].decode(text), fields)
     except json.JSONDecodeError as error:
         if b"\0" in line:
             return NOT_UTF8
@@ -95,12 +96,12 @@ class _ArrayScanner:
         self._position += found
         return found
 
-    def element(self) -> tuple[object, int]:
+    def element(self, decoder: json.JSONDecoder) -> tuple[object, int]:
         self.peek()
         while True:
             near_end = len(self._text) - LONGEST_TOKEN_CHARACTERS
             try:
-                value, end = _DECODER.raw_decode(self._text, self._position)
+                value, end = decoder.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 may_be_cut = error.pos >= near_end or error.msg.startswith("Unterminated string")
                 if not (may_be_cut and self._read_more()):
@@ -119,7 +120,7 @@ def read_json_array(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
     while not scanner.skip("]"):
         if number and not scanner.skip(","):
             raise scanner.broken("a comma or the closing bracket is missing")
-        value, size = scanner.element()
+        value, size = scanner.element(_DECODERS[fields.as_written])
         number += 1
         yield number, _as_record(value, fields), size
     if scanner.peek():

@@ -1,8 +1,8 @@
 """What every reader takes and gives."""
 
 import json
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Generator, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from feedmill.errors import InputError
@@ -18,6 +18,11 @@ RowReader = Generator[Row, None, int]
 NOT_UTF8 = Reject(MALFORMED, "the text is not valid UTF-8", "Save the file as UTF-8")
 
 
+def no_field(name: str, present: Iterable[str]) -> str:
+    has = name_some([f"{json.dumps(key, ensure_ascii=False):.60}" for key in present], 8) or "none"
+    return f'no field "{name}" (it has {has})'
+
+
 @dataclass(frozen=True)
 class Fields:
     """The fields that a handler uses. No other field of a record can fail a run."""
@@ -25,23 +30,28 @@ class Fields:
     required: dict[str, str]
     """Each with the setting that names it."""
     optional: tuple[str, ...] = ()
+    expected: dict[str, str] = field(default_factory=dict)
+    """Optional fields that at least one record must have, each with its setting."""
+    as_written: bool = False
+    """Whether JSON numbers come as their text, and an empty CSV cell as null."""
 
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.required, *self.optional]))
 
-    def missing_from(self, present: Iterable[str]) -> Reject | None:
-        present = list(present)
+    def missing_from(self, present: Collection[str]) -> Reject | None:
         for name, setting in self.required.items():
             if name not in present:
-                has = name_some([f"{json.dumps(key, ensure_ascii=False):.60}" for key in present], 8) or "none"
-                return Reject(MALFORMED, f'no field "{name}" (it has {has})', f"Name the right field in {setting}")
+                fix = f"Name the right field in {setting}" if setting else "Rename the field"
+                return Reject(MALFORMED, no_field(name, present), fix)
         return None
 
     def columns_of(self, uri: str, columns: list[str]) -> list[str]:
         """Ours among a table's columns. The table is refused if it lacks one or has one twice."""
         if missing := self.missing_from(columns):
             raise InputError(f"{uri}: {missing.detail}. {missing.fix}.")
+        if self.optional and not set(self.names) & set(columns):
+            raise InputError(f"{uri}: {no_field(self.names[0], columns)}. Name the right fields in map_keys.")
         for name in self.names:
             if columns.count(name) > 1:
                 raise InputError(f'{uri}: two columns are called "{name}". Rename one.')

@@ -68,7 +68,8 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
             if cells and not awaits_header:
                 record: Record | Reject
                 if len(cells) == len(header):
-                    record = fields.check(dict(zip(header, cells, strict=True)))
+                    values = [cell or None for cell in cells] if fields.as_written else cells
+                    record = fields.check(dict(zip(header, values, strict=True)))
                 else:
                     detail = f"{len(cells)} cells, but the header has {len(header)}"
                     record = Reject(MALFORMED, detail, "Put cells that hold the delimiter in double quotes")

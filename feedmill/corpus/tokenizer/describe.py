@@ -78,7 +78,17 @@ def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Descri
 
     def description(ids: dict[str, int], **details: Any) -> Description:
         special_ids = {role: ids[token] for role, token in tokens.items() if token in ids}
-        return Description(vocab_size=len(ids), max_id=max(ids.values()), special_ids=special_ids, **details)
+        added = [token.content for token in auto.added_tokens_decoder.values() if token.special]
+        templates = auto.chat_template or {}
+        return Description(
+            vocab_size=len(ids),
+            max_id=max(ids.values()),
+            special_ids=special_ids,
+            special_tokens=tokens,
+            control_tokens=sorted({*added, *tokens.values()} - {""}),
+            chat_templates={"default": templates} if isinstance(templates, str) else templates,
+            **details,
+        )
 
     if _has_own_code(auto):
         return description(vocabulary, objection="its class has code of its own"), ""

@@ -1,6 +1,9 @@
 """What a run knows about its tokenizer. Tasks pass this around, never a live tokenizer."""
 
+from typing import Any
+
 from feedmill.config import Model
+from feedmill.errors import ConfigError
 
 
 class Description(Model):
@@ -9,6 +12,10 @@ class Description(Model):
     max_id: int
     special_ids: dict[str, int]
     """By role, such as `eos_token`."""
+    special_tokens: dict[str, str]
+    control_tokens: list[str]
+    """All special tokens, also those without a role."""
+    chat_templates: dict[str, str]
     prefix_ids: list[int] = []
     suffix_ids: list[int] = []
     objection: str | None = None
@@ -27,6 +34,19 @@ class TokenizerSpec(Description):
     trust_remote_code: bool
     mismatch: str | None
     """Where a run has caught the fast engine giving wrong ids."""
+    stop_words: list[str] = []
+    """Words that a prompt template makes special tokens."""
+    token_ids: dict[str, int] = {}
+    """Of the stop words, and of the tokens that the template names."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that decides the ids."""
+        return self.model_dump(include={"fingerprint", "special_ids", "prefix_ids", "suffix_ids", "stop_words"})
+
+    @property
+    def new_tokens(self) -> dict[str, int]:
+        return {word: self.token_ids[word] for word in self.stop_words if self.token_ids[word] > self.max_id}
 
     @property
     def engine(self) -> str:
@@ -35,3 +55,30 @@ class TokenizerSpec(Description):
     @property
     def eod_id(self) -> int | None:
         return self.special_ids.get("eos_token", self.special_ids.get("sep_token"))
+
+    @property
+    def pad_id(self) -> int:
+        return self.special_ids["pad_token"] if "pad_token" in self.special_ids else self.require_eos()
+
+    def require_eos(self) -> int:
+        if "eos_token" not in self.special_ids:
+            raise ConfigError(
+                f"The tokenizer {self.name} has no EOS token. Set eos_token in its tokenizer_config.json."
+            )
+        return self.special_ids["eos_token"]
+
+    def warnings(self) -> list[str]:
+        warnings = [
+            f"The template's stop word {word} is not in the vocabulary of {self.name}, and gets the new id {number}. "
+            "Check that the template is this model's, and that its embedding has that row."
+            for word, number in self.new_tokens.items()
+        ]
+        if self.differs_on is not None:
+            warnings.append(
+                f"For some texts, such as {self.differs_on!r}, the installed transformers gives other ids than the "
+                f"files of {self.name}. The files' ids are used. If the model will be served through this "
+                "transformers, set tokenizer_source=transformers."
+            )
+        if self.mismatch:
+            warnings.append(f"All subsets were encoded with the reference, because {self.mismatch}.")
+        return warnings

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from feedmill.corpus.ragged import Ragged
+from feedmill.corpus.ragged import Integers, Ragged
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import Engines
 from feedmill.errors import FeedmillError
@@ -29,6 +29,11 @@ class Encoder:
         self.counts.update(fast_texts=len(texts) - routed, routed_texts=routed)
         self._check_sample(texts, bare)
         return bare.wrap(self._spec.prefix_ids, self._spec.suffix_ids) if with_special else bare
+
+    def offsets(self, text: str) -> Integers | None:
+        """A row for each token, with its first character and the one after its last."""
+        offsets = self._engines.reference.offsets(text)
+        return None if offsets is None else np.array(offsets, np.int64).reshape(-1, 2)
 
     def _check_sample(self, texts: list[str], bare: Ragged) -> None:
         # Seeded by the batch itself, so that a rerun checks the same texts.

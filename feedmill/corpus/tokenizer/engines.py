@@ -6,20 +6,21 @@ import threading
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 import orjson
+from tokenizers import AddedToken, Tokenizer
 
 from feedmill.corpus.ragged import Ragged
 from feedmill.corpus.tokenizer import files
 from feedmill.corpus.tokenizer.description import TokenizerSpec
-from feedmill.corpus.tokenizer.resolve import PIPELINE_FILE, hash_files
+from feedmill.corpus.tokenizer.resolve import PIPELINE_FILE, ResolvedTokenizer, hash_files
 from feedmill.corpus.tokenizer.shapes import probe_texts
-from feedmill.errors import NotReadyError, first_line
+from feedmill.errors import ConfigError, NotReadyError, first_line
 from feedmill.hashing import key_of
 
-MOST_LOADED = 2
+MOST_LOADED = 3
 # The reference holds about 100 bytes a token while it encodes, so it gets a batch in this many parts.
 REFERENCE_PARTS = 4
 
@@ -32,15 +33,22 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 class Reference(Protocol):
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged: ...
     def decode(self, ids: list[int]) -> str: ...
+    def token_id(self, token: str) -> int | None: ...
+    def offsets(self, text: str) -> list[tuple[int, int]] | None:
+        """Each token's characters, if the tokenizer can tell."""
+
+
+def _as_special(words: list[str]) -> list[AddedToken]:
+    return [AddedToken(word, special=True, normalized=False) for word in words]
 
 
 class PipelineReference:
     def __init__(self, pipeline: str, spec: TokenizerSpec) -> None:
-        from tokenizers import Tokenizer
-
         self._tokenizer, self._spec = Tokenizer.from_str(pipeline), spec
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._tokenizer.post_processor = None  # its ids are in the spec, and it would trim offsets
+        self._tokenizer.add_special_tokens(_as_special(spec.stop_words))
 
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged:
         step = len(texts) // REFERENCE_PARTS + 1
@@ -54,6 +62,12 @@ class PipelineReference:
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
+    def token_id(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).offsets)
+
 
 class TransformersReference:
     def __init__(self, contents: dict[str, bytes], spec: TokenizerSpec) -> None:
@@ -61,6 +75,7 @@ class TransformersReference:
 
         with files.as_folder(contents) as folder:
             self._tokenizer = load_with_transformers(folder, spec.trust_remote_code)
+        self._tokenizer.add_tokens(_as_special(spec.stop_words), special_tokens=True)
         self._lock = threading.Lock()  # a class with code of its own may keep state between calls
 
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged:
@@ -72,12 +87,25 @@ class TransformersReference:
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids))
 
+    def token_id(self, token: str) -> int | None:
+        return cast(int | None, self._tokenizer.get_vocab().get(token))
+
+    def offsets(self, text: str) -> list[tuple[int, int]] | None:
+        if not self._tokenizer.is_fast:
+            return None
+        with self._lock:
+            return list(self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"])
+
 
 class FastEngine:
-    def __init__(self, pipeline: str) -> None:
+    def __init__(self, pipeline: str, spec: TokenizerSpec) -> None:
         import fastokens
 
         core = orjson.loads(pipeline) | dict.fromkeys(["post_processor", "decoder", "truncation", "padding"])
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
+        core["added_tokens"] = [token for token in core["added_tokens"] if token["content"] not in spec.stop_words] + [
+            {"id": spec.token_ids[word], "content": word, **flags} for word in dict.fromkeys(spec.stop_words)
+        ]
         self._tokenizer = fastokens.Tokenizer.from_json_str(orjson.dumps(core).decode())
         self.added_tokens = [token["content"] for token in core["added_tokens"]]
         # Where added tokens overlap, the reference matches those that are not normalized first; fastokens does not.
@@ -135,7 +163,7 @@ def build_engines(spec: TokenizerSpec, contents: dict[str, bytes], wants_fast: b
     if spec.objection or not wants_fast:
         return Engines(PipelineReference(pipeline, spec))
     with ThreadPoolExecutor(1) as pool:  # fastokens loads without the GIL
-        loading = pool.submit(FastEngine, pipeline)
+        loading = pool.submit(FastEngine, pipeline, spec)
         reference = PipelineReference(pipeline, spec)
     if error := loading.exception():
         return Engines(reference, note=f"The fast engine was not used: it refuses the tokenizer ({first_line(error)}).")
@@ -154,13 +182,25 @@ _loaded: dict[str, Engines] = {}
 
 def load_engines(spec: TokenizerSpec, wants_fast: bool, contents: dict[str, bytes] | None = None) -> Engines:
     """Built once in a process, from `contents` or else from the work folder."""
-    key = key_of(spec.model_dump(exclude={"name", "folder"}), wants_fast)
+    key = key_of(spec.identity, spec.trust_remote_code, wants_fast and not spec.objection)
     with _loading:
         engines = _loaded.pop(key, None) or build_engines(spec, contents or _read_stored(spec), wants_fast)
         _loaded[key] = engines
         if len(_loaded) > MOST_LOADED:
             del _loaded[next(iter(_loaded))]
     return engines
+
+
+def with_tokens(tokenizer: ResolvedTokenizer, stop_words: list[str], named_tokens: list[str]) -> ResolvedTokenizer:
+    """The tokenizer with a prompt template's stop words as special tokens, and with the ids of the tokens it names."""
+    if not stop_words and not named_tokens:
+        return tokenizer
+    spec = tokenizer.spec.model_copy(update={"stop_words": stop_words})
+    reference = load_engines(spec, wants_fast=False, contents=tokenizer.files).reference
+    token_ids = {token: reference.token_id(token) for token in [*stop_words, *named_tokens]}
+    if missing := [token for token, number in token_ids.items() if number is None]:
+        raise ConfigError(f"The template names the token {missing[0]}, which {spec.name} lacks. Check prompt_type.")
+    return ResolvedTokenizer(spec.model_copy(update={"token_ids": token_ids}), tokenizer.files)
 
 
 def _read_stored(spec: TokenizerSpec) -> dict[str, bytes]:

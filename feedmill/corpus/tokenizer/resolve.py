@@ -17,7 +17,7 @@ from feedmill.errors import ConfigError, ExitStatus, FeedmillError
 from feedmill.hashing import content_hasher, hash_blocks, key_of
 from feedmill.manifest import library_versions
 
-DESCRIPTION_VERSION = 1
+DESCRIPTION_VERSION = 2
 PIPELINE_FILE = "pipeline.json"
 MISMATCH_FILE = "fast-engine-mismatch"
 

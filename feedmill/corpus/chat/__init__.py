@@ -1,0 +1,1 @@
+"""Conversations through the tokenizer's own chat template."""

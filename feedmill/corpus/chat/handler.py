@@ -1,0 +1,163 @@
+"""ChatHandler: ids are those of the whole rendered conversation, and labels cover what the assistant must produce."""
+
+import json
+from dataclasses import dataclass
+from datetime import date
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from feedmill import storage
+from feedmill.corpus.chat.messages import Chat, ChatReader, called_functions
+from feedmill.corpus.chat.spans import Renderer, Span, TurnShape, find_spans, unknown_spans
+from feedmill.corpus.config import TokenizeConfig
+from feedmill.corpus.handlers.samples import SampleHandler, Samples
+from feedmill.corpus.keys import IGNORED, PREFERENCE_KEYS, SUPERVISED_KEYS
+from feedmill.corpus.ragged import Flags, Ragged
+from feedmill.corpus.readers.rows import Record
+from feedmill.corpus.tokenizer.description import TokenizerSpec
+from feedmill.corpus.tokenizer.encoder import Encoder
+from feedmill.errors import ConfigError
+from feedmill.manifest import library_versions
+from feedmill.rejects import RejectError
+
+QUOTED_ARGUMENTS = "samples_with_quoted_tool_arguments"
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    spans: list[Span]
+    has_quoted_arguments: bool
+
+    def segments(self) -> list[str]:
+        """Untrained and trained text in turn."""
+        cuts = [0, *(edge for span in self.spans for edge in span), len(self.text)]
+        return [self.text[start:end] for start, end in pairwise(cuts)]
+
+
+def _load_templates(config: TokenizeConfig, tokenizer: TokenizerSpec) -> dict[str, str]:
+    if path := config.chat_template_path:
+        try:
+            # Jinja itself reads any line end as a newline.
+            return {"default": storage.read_bytes(path).decode("utf-8-sig")}
+        except UnicodeDecodeError as error:
+            raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if "default" not in tokenizer.chat_templates:
+        raise ConfigError(f"{tokenizer.name} has no chat template. Name a Jinja file in chat_template_path.")
+    return tokenizer.chat_templates
+
+
+def _trained_by_offsets(rendered: Rendered, encoder: Encoder) -> Flags:
+    """For text in which a token crosses a span's edge, as in "Answer:" + " yes". Only whitespace may cross."""
+    offsets = encoder.offsets(rendered.text)
+    if offsets is None:
+        raise unknown_spans("the tokenizer cannot say where its tokens lie")
+    is_trained = np.zeros(len(offsets), bool)
+    for start, end in rendered.spans:
+        inside = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
+        if not len(inside):
+            raise unknown_spans("an answer gives no token")
+        first, last = offsets[inside[0]], offsets[inside[-1]]
+        if rendered.text[first[0] : start].strip() or rendered.text[end : last[1]].strip():
+            raise unknown_spans("one token holds both a part of an answer and text around it")
+        is_trained[inside] = True
+    return is_trained
+
+
+class Chats(SampleHandler):
+    keeps_untrained = False
+    python_seconds_per_mb = 0.15
+
+    def __init__(self, config: TokenizeConfig, tokenizer: TokenizerSpec) -> None:
+        self._is_preference = config.chat_data == "preference"
+        super().__init__(config, PREFERENCE_KEYS if self._is_preference else SUPERVISED_KEYS)
+        self._reader = ChatReader(config.map_keys, config.parse_tool_arguments)
+        self.fields = self._reader.fields
+        variables = tokenizer.special_tokens | (config.chat_template_kwargs or {})
+        self._render = Renderer(_load_templates(config, tokenizer), variables)
+        self._special_tokens = tokenizer.control_tokens
+        self._shapes = {
+            name: self._shape_of(name) for name in ("default", "tool_use") if name in self._render.templates
+        }
+        self._uses_date = any("strftime_now" in template for template in self._render.templates.values())
+        self._uses_date &= "date_string" not in variables
+
+    def _shape_of(self, name: str) -> TurnShape:
+        tools: dict[str, Any] = {"tools": []} if name == "tool_use" else {}
+        render = Renderer({"default": self._render.templates[name]}, tools | self._render.variables)
+        return TurnShape(render, self._special_tokens)
+
+    def recipe(self) -> dict[str, Any]:
+        return {
+            "chat template": [
+                self._render.templates,
+                self._render.variables,
+                library_versions("transformers", "jinja2"),
+            ],
+            "date": date.today().isoformat() if self._uses_date else None,
+        }
+
+    def warnings(self, counts: dict[str, int]) -> list[str]:
+        warnings = []
+        if self._uses_date:
+            warnings.append(
+                "The chat template writes today's date, so each day gives other bytes and reuses nothing. "
+                "If it takes date_string, fix that in chat_template_kwargs."
+            )
+        if counts.get(QUOTED_ARGUMENTS):
+            warnings.append(
+                "Tool call arguments that are JSON text were quoted once more by the chat template, which expects "
+                "objects. Set parse_tool_arguments=true."
+            )
+        return warnings
+
+    def prepare(self, record: Record) -> list[Rendered]:
+        chats = self._reader.preference(record) if self._is_preference else self._reader.supervised(record)
+        return [self._render_chat(chat) for chat in chats]
+
+    def _render_chat(self, chat: Chat) -> Rendered:
+        messages = chat.messages
+        answers = [at for at in range(chat.first_answer, len(messages)) if messages[at]["role"] == "assistant"]
+        answers = answers[-1:] if self._config.train_on == "last" else answers
+        answers = [at for at in answers if messages[at].get("weight") != 0]
+        if not answers:
+            raise RejectError("no_trained_token", "it has no assistant message to train")
+        shape = (self._shapes.get("tool_use") if chat.tools else None) or self._shapes["default"]
+        text, spans = find_spans(chat, answers, self._render, shape)
+        has_quoted_arguments = False
+        for at, (start, end) in zip(answers, spans, strict=True):
+            for function in called_functions(messages[at]):
+                if function["name"] not in text[start:end]:
+                    raise RejectError(
+                        "template_error", f"the chat template leaves out the tool call of message {at + 1}"
+                    )
+                if isinstance(arguments := function.get("arguments"), str):
+                    has_quoted_arguments |= json.dumps(arguments, ensure_ascii=False) in text[start:end]
+        return Rendered(text, spans, has_quoted_arguments)
+
+    def _encode_side(self, chats: list[Rendered], key_start: str, encoder: Encoder, batch: Samples) -> None:
+        ids = encoder.encode([chat.text for chat in chats])
+        # Where the segments, encoded apart, give the very same ids, their lengths say which tokens are trained.
+        sizes = np.array([2 * len(chat.spans) + 1 for chat in chats], np.int64)
+        segments = encoder.encode([segment for chat in chats for segment in chat.segments()])
+        is_answer = np.array([at % 2 == 1 for size in sizes for at in range(size)], bool)
+        apart, is_trained_apart = segments.joined(sizes), np.repeat(is_answer, segments.lengths)
+        is_trained = np.zeros(len(ids.ids), bool)
+        places = zip(chats, ids.slices(), apart.slices(), strict=True)
+        for at, (chat, whole, pieced) in enumerate(places):
+            try:
+                is_same = np.array_equal(ids.ids[whole], apart.ids[pieced])
+                is_trained[whole] = is_trained_apart[pieced] if is_same else _trained_by_offsets(chat, encoder)
+            except RejectError as error:
+                batch.rejects[at] = error.reject
+        batch.keys[f"{key_start}input_ids"] = ids
+        batch.keys[f"{key_start}labels"] = Ragged(np.where(is_trained, ids.ids, np.int32(IGNORED)), ids.lengths)
+
+    def _encode_samples(self, samples: list[list[Rendered]], encoder: Encoder) -> Samples:
+        is_quoted = np.array([any(chat.has_quoted_arguments for chat in sample) for sample in samples], bool)
+        batch = Samples({}, counts={QUOTED_ARGUMENTS: is_quoted})
+        for side, key_start in enumerate(["chosen_", "rejected_"] if self._is_preference else [""]):
+            self._encode_side([sample[side] for sample in samples], key_start, encoder, batch)
+        return batch

@@ -1,0 +1,124 @@
+"""From a record's columns to a conversation, as `map_keys` says."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+from feedmill.corpus.handlers.templates import Turn
+from feedmill.corpus.readers.json_rows import describe_type
+from feedmill.corpus.readers.rows import Fields, Record, no_field
+from feedmill.rejects import RejectError, malformed
+
+DEFAULT_COLUMNS = {
+    "prompt": "instruction",
+    "query": "input",
+    "response": "output",
+    "history": "",
+    "system": "",
+    "chosen": "chosen",
+    "rejected": "rejected",
+}
+
+
+def as_text(value: object, field: str) -> str | None:
+    """Null stays null, and so does NaN, which is how pandas writes it. A number is its text."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        return None if isinstance(value, float) and math.isnan(value) else str(value)
+    raise malformed(f'field "{field}" holds {describe_type(value)}, not text')
+
+
+def require_text(value: object, field: str) -> str:
+    if (text := as_text(value, field)) is None:
+        raise malformed(f'field "{field}" holds null, not text')
+    return text
+
+
+class Columns:
+    """A field that a record lacks counts as null, but a mapped field must be in some record."""
+
+    def __init__(self, map_keys: dict[str, str | None] | None, roles: tuple[str, ...]) -> None:
+        chosen = DEFAULT_COLUMNS | (map_keys or {})
+        self._names = {role: name for role in roles if (name := chosen[role])}
+
+    def fields(self, required: dict[str, str] | None = None) -> Fields:
+        expected = {
+            name: f"map_keys.{role}"
+            for role, name in self._names.items()
+            if (role, name) != ("query", DEFAULT_COLUMNS["query"])
+        }
+        return Fields(required or {}, tuple(self._names.values()), expected, as_written=True)
+
+    def _text(self, record: Record, role: str) -> str | None:
+        return as_text(record.get(name), name) if (name := self._names.get(role)) else None
+
+    def _no_answer(self, record: Record, role: str) -> RejectError:
+        name = self._names[role]
+        detail = f'field "{name}" is null or empty' if name in record else no_field(name, record)
+        return RejectError("no_answer", detail)
+
+    def system(self, record: Record) -> str:
+        return self._text(record, "system") or ""
+
+    def question(self, record: Record) -> str:
+        prompt, query = self._text(record, "prompt"), self._text(record, "query")
+        if not query and (name := self._names.get("prompt")) and name not in record:
+            raise malformed(no_field(name, record), "Name the right field in map_keys.prompt")
+        return f"{prompt}\n{query}" if prompt and query else prompt or query or ""
+
+    def history(self, record: Record) -> list[Turn]:
+        if not (name := self._names.get("history")) or (pairs := record.get(name)) is None:
+            return []
+        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise malformed(f'field "{name}" is not a list of [user, assistant] pairs')
+        return [(require_text(question, name), require_text(answer, name)) for question, answer in pairs]
+
+    def response(self, record: Record, may_be_object: bool = False) -> str:
+        value: Any = record.get(name := self._names["response"])
+        if may_be_object and isinstance(value, dict):
+            if "ground_truth" not in value:
+                raise malformed(f'field "{name}" is an object without "ground_truth"')
+            value = value["ground_truth"]
+        if isinstance(value, list):
+            if len(value) > 1:
+                raise RejectError("several_answers", f'field "{name}" holds {len(value)} answers')
+            value = value[0] if value else None
+        if (text := as_text(value, name)) is None:
+            raise self._no_answer(record, "response")
+        return text
+
+    def preference(self, record: Record) -> tuple[str, str]:
+        """The better answer and the worse one."""
+        answers = []
+        for position, role in enumerate(("chosen", "rejected")):
+            value = record.get(name := self._names[role])
+            if self._names["chosen"] == self._names["rejected"] and value not in (None, []):
+                if not isinstance(value, list) or len(value) < 2:
+                    raise malformed(f'field "{name}" serves both roles, so it must be a list [better, worse]')
+                value = value[position]
+            elif isinstance(value, list) and value:
+                raise malformed(
+                    f'field "{name}" is a list, so it is unclear which answers to pair',
+                    "Give one text (for lists of messages, use ChatHandler)",
+                )
+            if (text := as_text(None if value == [] else value, name)) is None:
+                raise self._no_answer(record, role)
+            answers.append(text)
+        return answers[0], answers[1]
+
+    def messages(self, record: Record) -> tuple[str, list[Turn], str]:
+        """A prompt that is a list of messages, as the system text, the earlier turns and the last question."""
+        name = self._names.get("prompt", "")
+        if not isinstance(messages := record.get(name), list):
+            return self.system(record), [], self.question(record)
+        if not all(isinstance(message, dict) for message in messages):
+            raise malformed(f'field "{name}" is not a list of objects with "role" and "content"')
+        roles = [message.get("role") or "user" for message in messages]
+        texts = [require_text(message.get("content"), f"{name}.content") for message in messages]
+        system = self.system(record)
+        if roles[:1] == ["system"]:
+            system, roles, texts = texts[0], roles[1:], texts[1:]
+        if roles != ["user", "assistant"] * (len(roles) // 2) + ["user"]:
+            raise malformed(f'in field "{name}", user and assistant must take turns, with the user first and last')
+        return system, list(zip(texts[:-1:2], texts[1::2], strict=True)), texts[-1]

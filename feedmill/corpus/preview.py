@@ -1,0 +1,63 @@
+"""A config's first rows as the model will see them. This writes nothing."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from feedmill.config import Model
+from feedmill.corpus.config import TokenizeConfig
+from feedmill.corpus.display import Shown, show
+from feedmill.corpus.handlers.base import Handler
+from feedmill.corpus.plan import HANDLERS, find_inputs, find_tokenizer, first_rows, settle_chat_data
+from feedmill.corpus.readers.rows import Record
+from feedmill.corpus.tokenizer.encoder import Encoder
+from feedmill.corpus.tokenizer.engines import Reference, load_engines
+from feedmill.rejects import Reject, RejectError
+
+
+class PreviewedRow(Model):
+    source: str
+    line: int
+    sequences: list[Shown] = []
+    dropped: str | None = None
+    detail: str | None = None
+
+
+@dataclass(frozen=True)
+class Preview:
+    rows: list[PreviewedRow]
+    warnings: list[str]
+
+
+def _show_record(
+    record: Record | Reject, handler: Handler, encoder: Encoder, reference: Reference
+) -> list[Shown] | Reject:
+    if isinstance(record, Reject):
+        return record
+    try:
+        encoded = handler.encode([handler.prepare(record)], encoder)
+    except RejectError as error:
+        return error.reject
+    if encoded.rejects:
+        return encoded.rejects[0]
+    sequences = {name: documents.sequences.to_lists() for name, documents in encoded.datasets.items()}
+    return [
+        show(name, ids, sequences[handler.labels_of[name]][at] if name in handler.labels_of else None, reference.decode)
+        for name in sequences
+        if name not in handler.labels_of.values()
+        for at, ids in enumerate(sequences[name])
+    ]
+
+
+def preview(config: TokenizeConfig, count: int) -> Preview:
+    inputs, tokenizer = find_inputs(config), find_tokenizer(config)
+    config = settle_chat_data(config, inputs)
+    handler = HANDLERS[config.handler_name](config, tokenizer.spec)
+    engines = load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files)
+    encoder, rows = Encoder(tokenizer.spec, engines, check_share=0, check_first=False), []
+    for subset, (line, record, _) in islice(first_rows(config, inputs, handler.fields), count):
+        shown = _show_record(record, handler, encoder, engines.reference)
+        if isinstance(shown, Reject):
+            rows.append(PreviewedRow(source=subset.file.uri, line=line, dropped=shown.reason, detail=shown.detail))
+        else:
+            rows.append(PreviewedRow(source=subset.file.uri, line=line, sequences=shown))
+    return Preview(rows, inputs.warnings + tokenizer.spec.warnings())

@@ -1,0 +1,123 @@
+"""The end of a tokenize run: its checks, its report, and publishing."""
+
+from collections.abc import Iterable
+
+from feedmill.config import Model
+from feedmill.corpus.assemble import Assembly
+from feedmill.corpus.handlers.base import TOO_LONG
+from feedmill.corpus.indexed import DatasetSummary
+from feedmill.corpus.packing import PackingReport
+from feedmill.corpus.plan import TokenizePlan
+from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
+from feedmill.errors import InputError
+from feedmill.hashing import key_of
+from feedmill.inputs import check_unchanged
+from feedmill.manifest import OutputFile, Report, SubsetCounts, add_counts, library_versions
+from feedmill.planning import Done
+from feedmill.publishing import Publisher, Staging
+from feedmill.rejects import REJECTS_ROLE, collect_within_limits, total_rows, write_rejects
+
+ENGINE_COUNTS = ("fast_texts", "routed_texts", "sampled_texts")
+
+
+class TokenizerReport(Model):
+    name: str
+    fingerprint: str
+    vocab_size: int
+    added_tokens: dict[str, int]
+    """The template's stop words that the vocabulary lacked."""
+    engine: str
+    why_not_fast: str | None
+    fast_texts: int
+    routed_texts: int
+    """Texts that the fast engine passed on to the reference."""
+    sampled_texts: int
+    """Texts that both engines encoded, with the same result."""
+
+
+class TokenizeReport(Report):
+    datasets: list[DatasetSummary]
+    tokenizer: TokenizerReport
+    counts: dict[str, int]
+    packing: PackingReport | None
+
+
+def collect_subsets(plan: TokenizePlan, results: Iterable[Done]) -> list[Done]:
+    """Gather the finished subsets, and fail if the input is not fit to be published."""
+    config = plan.config
+    fatal = (
+        {TOO_LONG: "Raise seq_length, or set on_too_long to drop or truncate"} if config.on_too_long == "fail" else {}
+    )
+    done = collect_within_limits(plan.work, results, config, fatal)
+    seen = {name for item in done for name in item.receipt.tally.fields_seen}
+    for name, setting in plan.build.handler.fields.expected.items():
+        if name not in seen:
+            raise InputError(
+                f'{plan.work.files[0].uri}: no record has the field "{name}". Correct {setting}, or set it to "".'
+            )
+    return done
+
+
+def _describe_tokenizer(plan: TokenizePlan, counts: dict[str, int]) -> TokenizerReport:
+    spec, was_fast = plan.tokenizer, bool(counts.get("fast_texts"))
+    unused_because = "it failed its probe" if plan.build.wants_fast else "the input is too small to repay loading it"
+    return TokenizerReport(
+        name=spec.name,
+        fingerprint=key_of(spec.fingerprint, spec.new_tokens) if spec.new_tokens else spec.fingerprint,
+        vocab_size=spec.vocab_size + len(spec.new_tokens),
+        added_tokens=spec.new_tokens,
+        engine=spec.engine if was_fast or spec.objection else "tokenizers",
+        why_not_fast=None if was_fast else spec.objection or unused_because,
+        **{name: counts.get(name, 0) for name in ENGINE_COUNTS},
+    )
+
+
+def publish_datasets(plan: TokenizePlan, done: list[Done], publisher: Publisher) -> tuple[TokenizeReport, bool]:
+    """The report, and whether the published files were already the right ones."""
+    config, output = plan.config, publisher.output
+    with_rejects = [item for item in done if REJECTS_ROLE in item.receipt.files]
+    key = key_of(
+        [item.receipt.key for item in done],
+        [config.neat_pack, config.n_subs] if config.pack else None,
+        # The rejects file names its sources, so renaming one of them changes the output.
+        [(item.subset.file.uri, item.subset.start) for item in with_rejects],
+    )
+    counts = add_counts(item.receipt.tally.counts for item in done)
+    notes = sorted({note for item in done for note in item.receipt.tally.notes})
+
+    def report(
+        files: list[OutputFile], datasets: list[DatasetSummary], packing: PackingReport | None
+    ) -> TokenizeReport:
+        check_unchanged(plan.work.files)
+        return TokenizeReport(
+            job="tokenize",
+            folder=output.folder,
+            outputs=files,
+            subsets=SubsetCounts(total=len(done), reused=sum(item.reused for item in done)),
+            rows=total_rows(done),
+            warnings=plan.warnings + notes + plan.build.handler.warnings(counts),
+            key=key,
+            config=config.model_dump(mode="json"),
+            inputs=plan.work.fingerprints(done),
+            versions=library_versions("tokenizers", "fastokens", "transformers", "numpy", "pyarrow", "prefect"),
+            datasets=datasets,
+            tokenizer=_describe_tokenizer(plan, counts),
+            counts={name: count for name, count in counts.items() if name not in ENGINE_COUNTS},
+            packing=packing,
+        )
+
+    def write(staging: Staging) -> TokenizeReport:
+        assembly = Assembly(plan, done, staging)
+        datasets = assembly.write_datasets()
+        if config.is_plain_text and (empty := [dataset.name for dataset in datasets if not dataset.tokens]):
+            raise InputError(f"{empty[0]} would hold no token: that field is empty in every record. Check json_keys.")
+        if with_rejects:
+            with staging.create(output.rejects_path) as writer:
+                write_rejects(plan.work.stage, done, writer)
+        return report(staging.outputs, datasets, assembly.packing)
+
+    kept = None if config.force else publisher.unchanged(key, TokenizeReport)
+    result = report(kept.outputs, kept.datasets, kept.packing) if kept else publisher.publish(write)
+    plan.work.finish(done, config.keep_subsets)
+    remove_other_tokenizers(plan.tokenizer)
+    return result, kept is not None
