@@ -29,6 +29,7 @@ bench: $(VENV)/.develops
 	$(if $(CORPUS),,$(error Name a JSON Lines corpus: make bench CORPUS=corpus.jsonl))
 	$(INSTALL) '.[bench]'
 	$(BIN)/python benchmarks/text.py $(CORPUS)
+	$(BIN)/python benchmarks/instructions.py $(CORPUS)
 
 # Pins what is installed now.
 constraints:

@@ -10,7 +10,8 @@ from feedmill import storage
 from feedmill.errors import InputError, NotReadyError
 from feedmill.storage import FileInfo
 
-COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd"}
+COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2"}
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -43,10 +44,10 @@ def _is_hidden(uri: str) -> bool:
     return storage.name(uri).startswith(".")
 
 
-def _match(folder: str, parts: Sequence[str]) -> Iterator[FileInfo]:
+def _match(folder: str, parts: Sequence[str], walked: set[str]) -> Iterator[FileInfo]:
     pattern, rest = parts[0], parts[1:]
     if rest and not _WILDCARD.search(pattern):
-        yield from _match(storage.join(folder, pattern), rest)
+        yield from _match(storage.join(folder, pattern), rest, walked)
         return
 
     def fits(uri: str) -> bool:
@@ -55,14 +56,18 @@ def _match(folder: str, parts: Sequence[str]) -> Iterator[FileInfo]:
 
     listing = storage.list_folder(folder)
     if pattern == "**":
-        yield from _match(folder, rest or ["*"])
+        # A link such as "latest" leads to a folder that is read under its own name too.
+        if (real := storage.real(folder)) in walked:
+            return
+        walked.add(real)
+        yield from _match(folder, rest or ["*"], walked)
         for below in filter(fits, listing.folders):
-            yield from _match(below, parts)
+            yield from _match(below, parts, walked)
     elif rest:
         # A folder may really be called "runs [old]".
         literal = [uri for uri in listing.folders if storage.name(uri) == pattern]
         for below in literal or filter(fits, listing.folders):
-            yield from _match(below, rest)
+            yield from _match(below, rest, walked)
     else:
         yield from (file for file in listing.files if fits(file.uri))
 
@@ -73,15 +78,15 @@ def glob(pattern: str) -> list[FileInfo]:
     if not wildcard:
         return []
     root = pattern[: wildcard.start()].rpartition("/")[0]
-    found = {file.uri: file for file in _match(root or "/", pattern[len(root) + 1 :].split("/"))}
+    found = {file.uri: file for file in _match(root or "/", pattern[len(root) + 1 :].split("/"), set())}
     return [found[uri] for uri in sorted(found)]
 
 
 def find_files(location: str, extensions: Collection[str] | None, is_ours: Callable[[str], bool]) -> Inputs:
     """The files that one `input` means.
 
-    A file is itself. A pattern is every match with one of `extensions` (None allows all). A folder is its
-    direct entries with the commonest of them; the earlier extension wins a tie.
+    A file is itself. A pattern is every match with one of `extensions`. A folder is its direct entries with the
+    commonest of them; the earlier extension wins a tie. Without `extensions`, all files are taken.
     """
     if file := storage.stat(location):
         return Inputs([file])
@@ -93,7 +98,9 @@ def find_files(location: str, extensions: Collection[str] | None, is_ours: Calla
     if not found:
         if folders:
             raise InputError(f"{location} holds only folders. To read inside them, set input='{location}/**'.")
-        what = "the pattern matches no file" if _WILDCARD.search(location) else "no such file, or an empty folder"
+        what = (
+            "the pattern matches no file" if _WILDCARD.search(location) else "no such file, a pipe or an empty folder"
+        )
         raise InputError(f"{location}: {what}. Check the path.")
 
     counts = Counter(extension_of(file.uri) for file in found)
@@ -103,10 +110,11 @@ def find_files(location: str, extensions: Collection[str] | None, is_ours: Calla
             f"{location}: none of {name_some([storage.name(file.uri) for file in found])} has an extension that "
             f"feedmill reads ({', '.join(extensions or [])}). Rename them, or set input_format."
         )
-    if is_folder:
+    if is_folder and extensions:
         wanted = [max(wanted, key=counts.__getitem__)]
     inputs = Inputs([file for file in found if extension_of(file.uri) in wanted])
     _refuse_twins(inputs.files)
+    _refuse_undecodable_names(inputs.files)
     left_out = [storage.name(file.uri) for file in found if extension_of(file.uri) not in wanted]
     left_out += [f"{storage.name(uri)}/" for uri in folders]
     if left_out:
@@ -122,6 +130,18 @@ def _refuse_twins(files: list[FileInfo]) -> None:
                 f"{twin} and {storage.name(file.uri)} look like two copies of one file, which would be read "
                 "twice. Remove one, or list the files in input."
             )
+
+
+def _refuse_undecodable_names(files: list[FileInfo]) -> None:
+    for file in files:
+        if _UNDECODED_BYTE.search(file.uri):
+            raise InputError(f"{file.uri!a}: this name is not UTF-8. Rename the file.")
+
+
+def warn_of_repeats(files: list[FileInfo]) -> list[str]:
+    """Repeating a file is a way to weight it, but more often a slip."""
+    repeated = [uri for uri, times in Counter(storage.real(file.uri) for file in files).items() if times > 1]
+    return [f"Read more than once, since input names it more than once: {name_some(repeated)}."] if repeated else []
 
 
 def check_unchanged(files: Sequence[FileInfo]) -> None:

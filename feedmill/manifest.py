@@ -92,6 +92,7 @@ class Report(Model):
     status: Literal["ok"] = "ok"
     folder: str
     """Where the outputs were written. Their paths start from the manifest's own folder."""
+    name: str
     outputs: list[OutputFile]
     subsets: SubsetCounts
     rows: Rows

@@ -10,6 +10,7 @@ Whoever takes the lock next finishes an open journal. Only files that a manifest
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,10 +20,12 @@ from feedmill import locks, storage
 from feedmill.config import Model
 from feedmill.errors import ConfigError, FeedmillError, MissingFileError
 from feedmill.inputs import name_some
-from feedmill.manifest import FORMAT_VERSION, OutputFile, RelativePath, Report, read_stored
+from feedmill.manifest import FORMAT_VERSION, DamagedRecordError, OutputFile, RelativePath, Report, read_stored
 
 MANIFEST_SUFFIX, JOURNAL_SUFFIX, REJECTS_SUFFIX = ".manifest.json", ".journal.json", ".rejects.jsonl"
 HIDDEN_FOLDER = ".feedmill"
+WORK_ENTRIES = ("subsets", "tokenizer", "work-lock", "rejects-of-failed-run.jsonl")
+_SIDE_FILE = re.compile(r"(.+)\.[a-z]+\.jsonl?")
 
 JobReport = TypeVar("JobReport", bound=Report)
 
@@ -75,12 +78,22 @@ class Output:
         return storage.join(self.staging_folder, f"{hashlib.sha256(path.encode()).hexdigest()[:32]}.part")
 
     def is_ours(self, uri: str) -> bool:
-        """Whether `uri` is one of our side files, which could pass for input."""
-        side_files = (self.manifest_uri, self.journal_uri, self.uri(self.rejects_path))
-        return uri in side_files or f"{uri}/".startswith(f"{self.work_folder}/")
+        """Whether a file that could pass for input was written by feedmill, for this output or a neighbour."""
+        if any(f"{uri}/".startswith(storage.join(self.work_folder, entry, "")) for entry in WORK_ENTRIES):
+            return True
+        if uri == self.journal_uri or (uri.startswith(self.prefix) and uri.endswith((".bin", ".idx"))):
+            return True
+        side_file = _SIDE_FILE.fullmatch(uri)
+        with suppress(DamagedRecordError):
+            if side_file and (manifest := (owner := Output.at_prefix(side_file[1])).read_manifest()):
+                return uri in (owner.manifest_uri, *(owner.uri(file.path) for file in manifest.outputs))
+        return False
 
     def read_manifest(self) -> Report | None:
-        return read_stored(self.manifest_uri, Report)
+        manifest = read_stored(self.manifest_uri, Report)
+        if manifest and manifest.name != self.name:
+            raise DamagedRecordError(f"{self.manifest_uri} is a copy that describes {manifest.name}. Remove it.")
+        return manifest
 
 
 def outputs_in(folder: str) -> list[Output]:

@@ -60,6 +60,8 @@ def _between(file: FileInfo, cut: Cut, starts: list[int], layout: dict[str, Any]
 
 
 def whole_file(file: FileInfo, layout: dict[str, Any]) -> list[Subset]:
+    if compression_of(file.uri) and not file.size_bytes:
+        raise InputError(f"{file.uri} has 0 bytes, which no compressed file has. Copy it again.")
     return _between(file, Cut.BYTES, [0], layout)
 
 
@@ -110,7 +112,9 @@ def unreadable_as(kind: str, uri: str) -> Iterator[None]:
 
     try:
         yield
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError as error:
+        raise InputError(f"{uri}: a text column holds bytes that are not UTF-8. Write the file again.") from error
+    except (pyarrow.ArrowException, OSError) as error:
         if isinstance(error, MemoryError):
             raise
         raise InputError(

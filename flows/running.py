@@ -2,10 +2,14 @@
 
 import inspect
 import math
+import multiprocessing
+import os
+import signal
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, TypeVar, cast
 
 import httpx
@@ -19,7 +23,7 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTa
 from prefect.utilities.annotations import quote
 
 from feedmill import progress
-from feedmill.errors import NotReadyError, import_extra
+from feedmill.errors import NotReadyError, first_line, import_extra
 from feedmill.planning import Build, Done, Plan
 from feedmill.tasks.common import SubsetGroup, log
 from feedmill.workers import Execution
@@ -40,15 +44,46 @@ def run(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords:
     return cast(Result, state.result())
 
 
-def _make_runner(execution: Execution) -> TaskRunner[Any]:
+def _live_only_while(leash: Connection) -> None:
+    """In a worker process: exit as soon as the flow lets go of the leash, or dies."""
+
+    def watch() -> None:
+        leash.poll(None)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def _process_runner(workers: int) -> Iterator[TaskRunner[Any]]:
+    theirs, ours = multiprocessing.Pipe(duplex=False)
+    with theirs, ours, ProcessPoolTaskRunner(workers, initializer=_live_only_while, initargs=(theirs,)) as runner:
+        try:
+            yield runner
+        except BaseException:
+            ours.close()
+            raise
+
+
+@contextmanager
+def _dask_runner(execution: Execution) -> Iterator[TaskRunner[Any]]:
+    address, dask = execution.dask_address, import_extra("prefect_dask", "dask", "runner=dask")
+    cluster = {"n_workers": execution.workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with ExitStack() as stack:
+        try:
+            runner = stack.enter_context(
+                dask.DaskTaskRunner(address=address, cluster_kwargs=None if address else cluster)
+            )
+            runner.client  # noqa: B018 (this connects)
+        except (OSError, ValueError) as error:
+            raise NotReadyError(f"Dask is unreachable ({first_line(error)}). Check dask_address.") from error
+        yield runner
+
+
+def _make_runner(execution: Execution) -> AbstractContextManager[TaskRunner[Any]]:
     if execution.runner == "threads":
         return ThreadPoolTaskRunner(max_workers=execution.workers)
-    if execution.runner == "processes":
-        return ProcessPoolTaskRunner(max_workers=execution.workers)
-    dask_runner = import_extra("prefect_dask", "dask", "runner=dask").DaskTaskRunner
-    cluster = {"n_workers": execution.workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    options = {"address": execution.dask_address} if execution.dask_address else {"cluster_kwargs": cluster}
-    return cast(TaskRunner[Any], dask_runner(**options))
+    return _process_runner(execution.workers) if execution.runner == "processes" else _dask_runner(execution)
 
 
 def _mark_crashed(futures: list[PrefectFuture[Any]]) -> None:
@@ -62,9 +97,14 @@ def _mark_crashed(futures: list[PrefectFuture[Any]]) -> None:
 
 def _submit_all(runner: TaskRunner[Any], task: Task[[Item], Result], items: dict[int, Item]) -> dict[int, Any]:
     (parameter,) = inspect.signature(task.fn).parameters
-    # Workers that were not told our server would each start a temporary one.
-    with temporary_settings({PREFECT_API_URL: str(get_client(sync_client=True).api_url)}):
-        return {number: runner.submit(task, {parameter: item}) for number, item in items.items()}
+    # Workers inherit the mask, so that Ctrl-C reaches the flow alone, which then stops them in good order.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        # Workers that were not told our server would each start a temporary one.
+        with temporary_settings({PREFECT_API_URL: str(get_client(sync_client=True).api_url)}):
+            return {number: runner.submit(task, {parameter: item}) for number, item in items.items()}
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def map_task(task: Task[[Item], Result], items: Sequence[Item], execution: Execution) -> Generator[Result, None, None]:

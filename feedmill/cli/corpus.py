@@ -92,4 +92,4 @@ def _merge(config: MergeConfig, is_dry_run: bool, as_json: bool) -> ExitStatus:
     from feedmill.corpus.merge import plan_merge
 
     plan = plan_merge(config)
-    return print_dry_run("merge", config, DryRun.of(plan.explain(), []), as_json)
+    return print_dry_run("merge", config, DryRun.of(plan.explain(), plan.warnings), as_json)

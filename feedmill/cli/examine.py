@@ -11,7 +11,7 @@ from feedmill.corpus.display import Decode
 from feedmill.corpus.indexed import DamagedDatasetError
 from feedmill.corpus.inspection import Inspection, dataset_problem, inspect_dataset, load_decoder
 from feedmill.corpus.keys import LABELS_OF, MASK, group_by_output
-from feedmill.corpus.merge import SUFFIXES, find_datasets
+from feedmill.corpus.merge_inputs import SUFFIXES, find_datasets
 from feedmill.corpus.settings import RL_PROMPTS
 from feedmill.errors import ExitStatus, FeedmillError, InputError
 from feedmill.manifest import DamagedRecordError, Report

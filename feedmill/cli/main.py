@@ -60,6 +60,7 @@ def run(words: list[str]) -> ExitStatus:
 
 def main() -> NoReturn:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what we started is stopped too
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()

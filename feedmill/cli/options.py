@@ -1,6 +1,8 @@
 """From a config model to flags, and from a YAML file, flags and `key=value` words to a config."""
 
 import argparse
+import glob
+import os
 import re
 import types
 import typing
@@ -139,7 +141,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 def _sort_words(words: list[str], model: type[JobConfig], own_flags: Flags) -> tuple[list[str], list[tuple[str, str]]]:
     """The words for argparse, with flags in one spelling, and the `key=value` pairs."""
-    for_argparse, overrides, awaits_value = [], [], False
+    for_argparse, overrides, awaits_value, takes_more = [], [], False, False
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
@@ -149,8 +151,11 @@ def _sort_words(words: list[str], model: type[JobConfig], own_flags: Flags) -> t
                 raise ConfigError(f"Unknown flag --{name}.{nearest(_flag(key), list(map(_flag, model.model_fields)))}")
             for_argparse.append(_flag(key) + equals + value)
             awaits_value = field is not None and not equals and not takes(field, bool)
+            takes_more = field is not None and not equals and takes(field, list)
             continue
-        if (pair := _OVERRIDE.fullmatch(word)) and not awaits_value:
+        # A shell's pattern can give paths that look like settings: --input lang=de/a.jsonl lang=en/a.jsonl
+        is_value = awaits_value or (takes_more and bool(glob.glob(word) or os.path.exists(word)))
+        if (pair := _OVERRIDE.fullmatch(word)) and not is_value:
             overrides.append((pair[1], pair[2]))
         elif word.endswith((".yaml", ".yml")) and not awaits_value:
             for_argparse.insert(0, word)  # or a flag before it would take it as a value

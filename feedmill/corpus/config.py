@@ -7,7 +7,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from feedmill import storage
 from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Share, Text, Texts
 from feedmill.corpus import settings
-from feedmill.corpus.keys import PACKS_SUFFIX
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.tokenizer.files import absolute_if_path
 from feedmill.publishing import Output
@@ -23,7 +22,7 @@ HandlerName = Literal[
     "AlpacaStyleProcessRewardHandler",
     "ChatHandler",
 ]
-InputFormat = Literal["auto", "jsonl", "parquet", "arrow", "csv", "text"]
+InputFormat = Literal["auto", "jsonl", "parquet", "arrow", "csv", "tsv", "text"]
 
 
 def _name_a_file(prefix: str) -> str:
@@ -139,7 +138,7 @@ class TokenizeConfig(RowJobConfig):
     check_share: Share = 0.005
     """The share of documents from the fast engine that are encoded again with the reference and compared."""
     input_format: Annotated[InputFormat, NOT_IN_KEY] = "auto"
-    """How to read the files. `auto` goes by their extension."""
+    """How to read the files. `auto` goes by their extension. `tsv` is tab-separated text in which quotes are text."""
     dataset_split: Annotated[Text, NOT_IN_KEY] = "train"
     """The split to read from a hub dataset or a `save_to_disk` folder."""
     dataset_config: Annotated[Text | None, NOT_IN_KEY] = None
@@ -186,7 +185,7 @@ class TokenizeConfig(RowJobConfig):
 
     def is_no_input(self, uri: str) -> bool:
         """Whether a file in an input folder belongs to this job, and is no part of the corpus."""
-        return self.output.is_ours(uri) or uri in (self.prompt_type_path, self.output_prefix + PACKS_SUFFIX)
+        return self.output.is_ours(uri) or uri == self.prompt_type_path
 
     @property
     def tokenizer(self) -> str:

@@ -18,10 +18,16 @@ def dataset_name(key: str, is_named_sentence: bool) -> str:
     return f"packed_{key}_{'sentence' if is_named_sentence else 'document'}"
 
 
+def parse_dataset(prefix: str) -> tuple[str, str] | None:
+    """The output prefix and the key, if this is a post-training dataset."""
+    parts = _KEYED_DATASET.fullmatch(prefix)
+    return (parts[1], parts[2]) if parts else None
+
+
 def group_by_output(datasets: list[str]) -> list[dict[str, str]]:
     """For each output among these datasets, its datasets by key."""
-    outputs: dict[tuple[str, str], dict[str, str]] = {}
+    outputs: dict[str, dict[str, str]] = {}
     for prefix in datasets:
-        if parts := _KEYED_DATASET.fullmatch(prefix):
-            outputs.setdefault((parts[1], parts[3]), {})[parts[2]] = prefix
+        if parsed := parse_dataset(prefix):
+            outputs.setdefault(parsed[0], {})[parsed[1]] = prefix
     return list(outputs.values())

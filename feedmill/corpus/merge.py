@@ -1,5 +1,6 @@
 """The `merge` job: joining datasets that already exist."""
 
+import hashlib
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,14 +8,13 @@ from dataclasses import dataclass
 from feedmill import progress, storage
 from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.indexed import DatasetSummary, IndexBuilder, open_index
-from feedmill.errors import ConfigError, InputError, NotReadyError
-from feedmill.hashing import content_hasher, key_of
-from feedmill.inputs import check_unchanged, glob, name_some
+from feedmill.corpus.merge_inputs import SUFFIXES, group_inputs
+from feedmill.errors import InputError, NotReadyError
+from feedmill.hashing import key_of
+from feedmill.inputs import check_unchanged
 from feedmill.manifest import InputFile, Report, Rows, SubsetCounts, library_versions
 from feedmill.publishing import Publisher, Staging, outputs_near
 from feedmill.storage import FileInfo
-
-SUFFIXES = (".bin", ".idx")
 
 
 class MergeReport(Report):
@@ -33,7 +33,9 @@ class MergePlan:
     groups: dict[str, list[str]]
     files: list[FileInfo]
     tokenizer: dict[str, str] | None
+    digests: dict[str, str]
     key: str
+    warnings: list[str]
 
     def explain(self) -> Iterator[tuple[str, int, str | None]]:
         """Each input with its size, and the reason why a run would copy it, or None."""
@@ -44,45 +46,6 @@ class MergePlan:
         else:
             why = next(filter(None, (file.problem(output.folder) for file in manifest.outputs)), None)
         return ((file.uri, file.size_bytes, why) for file in self.files if file.uri.endswith(".bin"))
-
-
-def find_datasets(location: str) -> list[str]:
-    """The prefixes of the datasets that a prefix, file, folder or pattern means, sorted by code point."""
-    files = storage.stat_many(location + suffix for suffix in ("", *SUFFIXES)).values()
-    uris = [file.uri for file in files if file.uri.endswith(SUFFIXES)]
-    if not uris:
-        listed = storage.list_folder(location).files or [
-            *glob(location),
-            *glob(f"{location}.idx"),
-            *glob(f"{location}.bin"),
-        ]
-        uris = [
-            file.uri for file in listed if file.uri.endswith(SUFFIXES) and not storage.name(file.uri).startswith(".")
-        ]
-    return sorted({uri.rpartition(".")[0] for uri in uris})
-
-
-def _group_inputs(config: MergeConfig) -> dict[str, list[str]]:
-    output = config.output
-    keys = {f"{output.name}_{key}": key for key in config.merge_group_keys or []} or {output.name: ""}
-    manifest = output.read_manifest()
-    own = {output.uri(file.path).rpartition(".")[0] for file in manifest.outputs} if manifest else set()
-    prefixes = []
-    for location in config.input:
-        if not (found := find_datasets(location)):
-            raise InputError(f"{location}: there is no .bin or .idx file here. Check input.")
-        is_named = len(found) == 1 and location in (found[0], *(found[0] + suffix for suffix in SUFFIXES))
-        prefixes += [prefix for prefix in found if is_named or prefix not in own]
-    groups = {name: [prefix for prefix in prefixes if key in storage.name(prefix)] for name, key in keys.items()}
-    for name, members in groups.items():
-        if not members:
-            names = name_some([storage.name(prefix) for prefix in prefixes]) or "none"
-            raise ConfigError(
-                f'No dataset has "{keys[name]}" in its name (there are: {names}). Check merge_group_keys.'
-            )
-        if replaced := {output.uri(name), *own} & set(prefixes):
-            raise ConfigError(f"{min(replaced)} is an input, and would be replaced. Choose another output_prefix.")
-    return groups
 
 
 def _check_groups(groups: dict[str, list[str]]) -> None:
@@ -100,48 +63,53 @@ def _check_groups(groups: dict[str, list[str]]) -> None:
             raise InputError(f"{described}. Merge only datasets of one kind.")
 
 
-def _common_tokenizer(files: list[FileInfo]) -> dict[str, str] | None:
-    """Check the inputs against their manifests, where they have one."""
+def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[str, str]]:
+    """What manifests beside the inputs know: their one tokenizer, and each file's SHA-256."""
     sizes = {file.uri: file.size_bytes for file in files}
     by_fingerprint: dict[str, tuple[str, str]] = {}
+    digests: dict[str, str] = {}
     for output in outputs_near(sizes):
         if storage.stat(output.journal_uri):
             raise NotReadyError(f"{output.prefix} is only half published. Run its job again, then merge.")
-        manifest = output.read_manifest()
-        is_listed = manifest and any(sizes.get(output.uri(f.path)) == f.size_bytes for f in manifest.outputs)
-        if is_listed and (tokenizer := getattr(manifest, "tokenizer", None)):
+        outputs = manifest.outputs if (manifest := output.read_manifest()) else []
+        listed = {output.uri(f.path): f.sha256 for f in outputs if sizes.get(output.uri(f.path)) == f.size_bytes}
+        digests |= listed
+        if listed and (tokenizer := getattr(manifest, "tokenizer", None)):
             by_fingerprint.setdefault(tokenizer["fingerprint"], (output.prefix, tokenizer["name"]))
     if len(by_fingerprint) > 1:
         described = ", but ".join(f"{prefix} with {name}" for prefix, name in by_fingerprint.values())
         raise InputError(f"The inputs were made with different tokenizers: {described}. Tokenize them alike.")
-    return next(({"name": name, "fingerprint": key} for key, (_, name) in by_fingerprint.items()), None)
+    return next(({"name": name, "fingerprint": key} for key, (_, name) in by_fingerprint.items()), None), digests
 
 
 def plan_merge(config: MergeConfig) -> MergePlan:
-    groups = _group_inputs(config)
+    warnings: list[str] = []
+    groups = group_inputs(config, warnings)
     uris = [prefix + suffix for members in groups.values() for prefix in members for suffix in SUFFIXES]
     files = sorted(storage.stat_many(uris).values(), key=lambda file: file.uri)
-    tokenizer = _common_tokenizer(files)
+    tokenizer, digests = _read_manifests(files)
     _check_groups(groups)
     # Hashing the inputs would cost as much as copying them, so their versions stand in for their content.
     key = key_of(groups, [file.version if file.settled else uuid.uuid4().hex for file in files])
-    return MergePlan(config, groups, files, tokenizer, key)
+    return MergePlan(config, groups, files, tokenizer, digests, key, warnings)
 
 
-def _join(name: str, members: list[str], staging: Staging, fingerprints: dict[str, str]) -> DatasetSummary:
+def _join(name: str, members: list[str], staging: Staging, digests: dict[str, str]) -> DatasetSummary:
+    """Checks each input against `digests`, or else adds it there."""
     with open_index(members[0]) as first, IndexBuilder(first.dtype) as builder:
         with staging.create(f"{name}.bin") as data:
             for prefix in members:
                 with open_index(prefix) as index:
                     builder.add_index(index)
                 for suffix in SUFFIXES:
-                    hasher = content_hasher()
+                    hasher = hashlib.sha256()
                     for block in storage.read_blocks(prefix + suffix):
                         hasher.update(block)
                         progress.advance(len(block))
                         if suffix == ".bin":
                             data.write(block)
-                    fingerprints[prefix + suffix] = hasher.hexdigest()
+                    if digests.setdefault(prefix + suffix, hasher.hexdigest()) != hasher.hexdigest():
+                        raise InputError(f"{prefix}{suffix} no longer has the SHA-256 of its manifest. Build it again.")
         with staging.create(f"{name}.idx") as writer:
             builder.write_to(writer)
         return builder.summary(name)
@@ -153,21 +121,24 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
 
     def write(staging: Staging) -> MergeReport:
         progress.begin("Merging", sum(file.size_bytes for file in plan.files))
-        fingerprints: dict[str, str] = {}
-        datasets = [_join(name, members, staging, fingerprints) for name, members in plan.groups.items()]
+        digests = dict(plan.digests)
+        datasets = [_join(name, members, staging, digests) for name, members in plan.groups.items()]
         check_unchanged(plan.files)
         documents = sum(dataset.documents for dataset in datasets)
+        if not documents:
+            raise InputError(f"{plan.config.input[0]}: the datasets hold no document. Check input.")
         return MergeReport(
             job="merge",
             folder=publisher.output.folder,
+            name=publisher.output.name,
             outputs=staging.outputs,
             subsets=SubsetCounts(total=total, reused=0),
             rows=Rows(read=documents, written=documents),
-            warnings=[],
+            warnings=plan.warnings,
             key=plan.key,
             config=plan.config.model_dump(mode="json"),
             inputs=[
-                InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=fingerprints[file.uri])
+                InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=digests[file.uri])
                 for file in plan.files
             ],
             versions=library_versions("numpy", "prefect"),
@@ -177,6 +148,6 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
         )
 
     if not plan.config.force and (kept := publisher.unchanged(plan.key, MergeReport)):
-        changes = {"subsets": SubsetCounts(total=total, reused=total), "warnings": []}
+        changes = {"subsets": SubsetCounts(total=total, reused=total), "warnings": plan.warnings}
         return kept.model_copy(update=changes), True
     return publisher.publish(write), False

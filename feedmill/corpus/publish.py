@@ -92,6 +92,7 @@ def publish_datasets(plan: TokenizePlan, done: list[Done], publisher: Publisher)
         return TokenizeReport(
             job="tokenize",
             folder=output.folder,
+            name=output.name,
             outputs=files,
             subsets=SubsetCounts(total=len(done), reused=sum(item.reused for item in done)),
             rows=total_rows(done),

@@ -12,12 +12,12 @@ from feedmill.errors import MissingFileError
 from feedmill.hashing import Hasher
 from feedmill.storage import local
 from feedmill.storage.base import Backend, FileInfo, Listing, Ticket
-from feedmill.storage.paths import absolute, is_s3, join, name, parent
+from feedmill.storage.paths import absolute, is_s3, join, name, parent, real
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-__all__ = ["FileInfo", "Listing", "Ticket", "absolute", "is_s3", "join", "name", "parent"]
+__all__ = ["FileInfo", "Listing", "Ticket", "absolute", "is_s3", "join", "name", "parent", "real"]
 
 BLOCK_BYTES = 4 * 2**20
 

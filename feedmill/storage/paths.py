@@ -24,6 +24,11 @@ def absolute(path: str) -> str:
     return f"s3://{rest.rstrip('/')}"
 
 
+def real(uri: str) -> str:
+    """Without links."""
+    return uri if is_s3(uri) else os.path.realpath(uri)
+
+
 def join(folder: str, *names: str) -> str:
     return "/".join([folder.removesuffix("/"), *names])
 

@@ -32,6 +32,12 @@ def test_megatrons_flags_work_as_typed():
     )
 
 
+def test_paths_that_look_like_settings_stay_paths():
+    paths = [put(f"lang={language}/a.jsonl", ["a"]) for language in ("de", "en")]
+    config = parse(*BASE[1:], "--input", *paths, "lang=french")
+    assert (config.input, config.lang) == (list(map(os.path.abspath, paths)), "french")
+
+
 def test_flags_win_over_the_file_and_pairs_over_both():
     Path("c.yaml").write_text(
         "\ufeffinput: a\r\noutput-prefix: 2024-01-02\r\njson_keys: [no, 007]\r\nworkers: 3\r\nlang: x\r\n"
@@ -72,7 +78,14 @@ def test_a_bad_config_is_refused_before_any_server_is_needed(words, message):
 
 @pytest.mark.parametrize(
     "words",
-    [["--help"], ["tokenize", "--help"], ["inspect", "out/c"], ["verify", "out/c"], ["tokenize", *BASE, "--dry-run"]],
+    [
+        ["--help"],
+        ["tokenize", "--help"],
+        ["inspect", "out/c"],
+        ["verify", "out/c"],
+        ["preview", *BASE],
+        ["tokenize", *BASE, "--dry-run"],
+    ],
     ids=" ".join,
 )
 def test_plain_commands_import_neither_prefect_nor_transformers(words):

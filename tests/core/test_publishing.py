@@ -5,7 +5,7 @@ import pytest
 
 from feedmill import locks, storage
 from feedmill.errors import NotReadyError
-from feedmill.manifest import Report, Rows, SubsetCounts
+from feedmill.manifest import DamagedRecordError, Report, Rows, SubsetCounts
 from feedmill.publishing import Output, Publisher
 
 OLD = {"c_a.bin": b"old", "c_a.idx": b"old", "c_gone.bin": b"old", "c_gone.idx": b"old"}
@@ -21,7 +21,7 @@ def publish(root, files):
         for path, data in files.items():
             with staging.create(path) as writer:
                 writer.write(data)
-        facts = {"rows": Rows(), "warnings": [], "config": {}, "inputs": [], "versions": {}, "key": ""}
+        facts = {"rows": Rows(), "warnings": [], "config": {}, "inputs": [], "versions": {}, "key": "", "name": "c"}
         return Report(
             job="test", folder=root, outputs=staging.outputs, subsets=SubsetCounts(total=0, reused=0), **facts
         )
@@ -100,7 +100,7 @@ def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
     manifest = tmp_path / "out/c.manifest.json"
     manifest.write_text(manifest.read_text().replace("c_gone.bin", "../precious"))
     (tmp_path / "precious").touch()
-    with pytest.raises(Exception, match="is damaged"):
+    with pytest.raises(DamagedRecordError, match="is damaged"):
         publish(f"{tmp_path}/out", NEW)
     assert (tmp_path / "precious").exists()
 
@@ -128,3 +128,10 @@ def test_a_lease_lasts_while_its_holder_lives_and_expires_after(bucket, short_le
     with pytest.raises(NotReadyError, match="another run"):
         locks.acquire(f"{bucket}/lock", "out")
     heir.release()
+
+
+def test_a_copied_manifest_gives_no_right_to_the_files_it_lists(root):
+    publish(root, OLD)
+    storage.write_bytes(f"{root}/v2.manifest.json", storage.read_bytes(f"{root}/c.manifest.json"))
+    with pytest.raises(DamagedRecordError, match="is a copy that describes c"):
+        Publisher(Output(root, "v2"), "test")

@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -74,3 +75,80 @@ def test_inspect_shows_ids_until_it_is_given_a_tokenizer():
     write_dataset("theirs", [[[15496, 995]]], code=8)
     assert "15496 995" in cli("inspect", "theirs").out
     assert "| Hello world" in cli("inspect", "theirs", "--tokenizer", folder_of(GPT2)).out
+
+
+SFT = {"handler_name": "AlpacaStyleInstructionHandler", "prompt_type": "default"}
+ROWS = [
+    {"instruction": "Hi", "output": "Hello"},
+    {"instruction": "Bye", "output": None},
+    {"instruction": "A", "output": "B"},
+]
+
+
+def test_preview_marks_trained_tokens_names_drops_and_writes_nothing():
+    put("in.jsonl", ROWS)
+    settings = SFT | {"input": "in.jsonl", "output_prefix": "out/c", "tokenizer_model": folder_of(GPT2)}
+    put("c.yaml", json.dumps(settings).encode())
+    assert cli("preview", "c.yaml", "--rows", "2").out.splitlines() == [
+        "--- in.jsonl, line 1",
+        "  input_ids: 8 tokens, 2 ⟦trained⟧",
+        "  | Human: Hi",
+        "  | Assistant:⟦Hello<|endoftext|>⟧",
+        '--- in.jsonl, line 2: dropped as no_answer (field "output" is null or empty)',
+        "--- 2 rows: 1 kept, 1 dropped.",
+    ]
+    assert sorted(os.listdir()) == ["c.yaml", "in.jsonl"]
+
+
+def test_inspect_marks_trained_tokens_with_the_templates_new_ids():
+    put("in.jsonl", ROWS)
+    tokenize(**SFT | {"prompt_type": "qwen"})
+    assert "  | ⟦Hello<|im_end|>⟧" in cli("inspect", "out/c").out.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([[[-100, 2]], [[-100]]], None),
+        ([[[7, 7, 7]], [[7]]], None),  # bare answers, as beside RL prompts
+        ([[[-100, 2]]], "has 1 sequences"),
+        ([[[-100, 2]], [[-100, 3]]], "Sequence 1 has another length"),
+        ([[[-100, 2]], [], [[-100]]], "do not have the same documents"),
+    ],
+)
+def test_verify_checks_that_keys_line_up(labels, message):
+    write_dataset("p_packed_input_ids_document", [[[1, 2]], [[3]]])
+    write_dataset("p_packed_labels_document", labels)
+    outcome = cli("verify", "p")
+    assert outcome.status == bool(message)
+    assert (message or "OK") in outcome.out
+
+
+def test_verify_against_shows_the_first_sample_that_differs_decoded():
+    put("in.jsonl", ROWS)
+    tokenize(**SFT), tokenize(**SFT, output_prefix="old/other")
+    os.remove("old/other.manifest.json")
+    assert cli("verify", "out/c", "--against", "old/other").status == 0
+    put("in.jsonl", [*ROWS[:2], {"instruction": "A", "output": "C"}])
+    tokenize(**SFT)
+    outcome = cli("verify", "out/c", "--against", "old/other")
+    assert outcome.status == 1
+    assert "input_ids_document: sequence 1 is the first that differs, at token 6." in outcome.out
+    assert "Assistant:C<|endoftext|>" in outcome.out
+    assert "Assistant:B<|endoftext|>" in outcome.out
+    assert "attention_mask" not in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("documents", "code", "message"),
+    [
+        ([[[1], [2, 3]]], 4, "sequence 0 is the first that differs, at token 1"),
+        ([[[1, 2]]], 4, "it has 1 sequences, not 2"),
+        ([[[1, 2]], [[3]]], 4, "other documents"),
+        ([[[1, 2], [3]]], 8, "stored as uint16"),
+    ],
+)
+def test_verify_against_finds_every_kind_of_difference(documents, code, message):
+    write_dataset("old", [[[1, 2], [3]]]), write_dataset("new", documents, code)
+    outcome = cli("verify", "new", "--against", "old")
+    assert (outcome.status, message in outcome.out) == (1, True)

@@ -131,12 +131,14 @@ def test_a_server_that_is_down_means_try_again():
     assert (process.returncode, process.stderr.count("\n")) == (3, 1), process.stderr
 
 
-def test_ctrl_c_stops_the_run_and_publishes_nothing(prefect):
+@pytest.mark.parametrize(("runner", "stop"), [("threads", signal.SIGTERM), ("processes", signal.SIGINT)])
+def test_a_signal_stops_the_run_and_its_workers_and_publishes_nothing(prefect, runner, stop):
     put("in.jsonl", jsonl(some_texts(2000)) * 400)
-    process = subprocess.Popen([*FEEDMILL, *words("engine=reference")], stderr=subprocess.PIPE, text=True)
+    command = [*FEEDMILL, *words("engine=reference", f"runner={runner}")]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
     wait_for(lambda: list(Path("out/.feedmill/c/subsets").glob("*.part")))
-    process.send_signal(signal.SIGINT)
-    assert "Traceback" not in process.communicate(timeout=60)[1]
+    os.killpg(process.pid, stop)
+    # The pipe closes only once no worker is left.
+    assert process.communicate(timeout=30)[1] == "Error: Interrupted. Run again to go on from the finished subsets.\n"
     assert process.returncode == 130
     assert dataset_files() == {}
-    assert os.listdir("out/.feedmill/c/subsets") == []

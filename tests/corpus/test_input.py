@@ -59,10 +59,11 @@ FORMS = {
     "array.json.gz": gzip.compress(json.dumps(RECORDS).encode()),
     "table.csv": as_csv(CSV_ROWS),
     "excel.csv": BOM + as_csv(CSV_ROWS, delimiter=";", quoting=csv.QUOTE_ALL) + b"\r\n",
-    "table.tsv.gz": gzip.compress(as_csv(CSV_ROWS, delimiter="\t")),
+    "tabs.tsv.gz": gzip.compress(as_csv([[*row, "x"] for row in CSV_ROWS], delimiter="\t")),
     "groups.parquet": as_table(lambda out, table: pq.write_table(table, out, 3)),
     "stream.arrow": as_table(write_arrow(pa.ipc.new_stream)),
     "file.arrow": as_table(write_arrow(pa.ipc.new_file)),
+    "file.arrow.gz": gzip.compress(as_table(write_arrow(pa.ipc.new_file))),
     "megatron_reads_any_name": LINES,
 }
 
@@ -144,6 +145,10 @@ BAD = {
     "twice.csv": (b"text,text\n1,a\n", 'two columns are called "text"'),
     "cut.parquet": (FORMS["groups.parquet"][:-9], "cannot be read as Parquet"),
     "cut.arrow": (FORMS["stream.arrow"][:-99], "cannot be read as Arrow"),
+    "zero.jsonl.gz": (b"", "has 0 bytes"),
+    "log.jsonl": (b"[INFO] start\n" + GOOD, "line 1: broken JSON.*max_malformed"),
+    "utf16.txt": ("one\n".encode("utf-16-le"), "not valid UTF-8"),
+    "other.jsonl.xz": (b"\xfd7zXZ", "feedmill reads"),
     "empty.jsonl": (b"\n", "holds no record"),
 }
 
@@ -199,6 +204,35 @@ def test_our_own_files_are_no_input_when_the_output_lies_among_it():
     put("data/a.jsonl", jsonl(["a"]) + b"oops\n")
     for location in ("data", "data", "data/*"):
         assert tokenize(input=location, output_prefix="data/c", max_malformed=1).rows.read == 2
+    assert tokenize(input="data", output_prefix="data/neighbour", max_malformed=1).rows.read == 2
+
+
+def test_a_work_folder_among_the_input_hides_none_of_it():
+    put("data/wiki/a.jsonl", ["a"])
+    for _ in range(2):
+        assert tokenize(input="data/**", work_dir="data", output_prefix="out/wiki").rows.read == 1
+
+
+def test_a_linked_folder_is_read_once_and_a_repeated_file_is_named():
+    put("data/day1/a.jsonl", ["a"])
+    os.symlink("day1", "data/latest")
+    assert tokenize(input="data/**").rows.read == 1
+    assert "more than once" in tokenize(input=["data/day1", "data/latest/a.jsonl"]).warnings[0]
+
+
+def test_a_stated_format_takes_every_file_of_a_folder():
+    put("data/a.jsonl.000", ["a"]), put("data/a.jsonl.001", ["b"])
+    assert tokenize(input="data", input_format="jsonl").rows.read == 2
+
+
+def test_quotes_that_may_be_text_in_a_tab_separated_file_are_not_guessed_at():
+    put("a.tsv", b'id\ttext\n1\t"Come\n2\there"\n')
+    with pytest.raises(InputError, match=r"line 2: .* Set input_format"):
+        tokenize(input="a.tsv")
+    tokenize(input="a.tsv", input_format="tsv")
+    assert read_texts() == ['"Come', 'here"']
+    tokenize(input="a.tsv", input_format="csv")
+    assert read_texts() == ["Come\n2\there"]
 
 
 def test_a_file_beside_its_compressed_copy_is_not_read_twice():

@@ -109,3 +109,31 @@ def test_datasets_of_different_tokenizers_are_not_merged():
         merge(input="in")
     with pytest.raises(ConfigError, match="holds the output of feedmill tokenize"):
         merge(input="in/b_text_document", output_prefix="in/a")
+
+
+def test_keys_from_different_parts_are_not_merged():
+    for name in ("a_packed_input_ids", "b_packed_input_ids", "b_packed_labels"):
+        write_dataset(f"in/{name}_document", A)
+    with pytest.raises(InputError, match='in/a has no dataset for "labels"'):
+        merge(input="in", merge_group_keys=["input_ids", "labels"])
+    assert "b_packed_labels_document" in merge(input="in", merge_group_keys=["input_ids"]).warnings[0]
+
+
+def test_an_input_that_differs_from_its_manifest_is_refused():
+    put("in.jsonl", ["a"])
+    tokenize(output_prefix="in/a")
+    put("in/a_text_document.bin", bytes(2))
+    with pytest.raises(InputError, match="no longer has the SHA-256"):
+        merge(input="in")
+
+
+def test_an_earlier_merge_among_the_parts_is_neither_doubled_nor_lost():
+    write_dataset("in/a", A)
+    merge(input="in", output_prefix="in/all")
+    with pytest.raises(ConfigError, match="would count twice"):
+        merge(input="in", output_prefix="in/again")
+    os.remove("in/a.bin"), os.remove("in/a.idx"), write_dataset("in/b", B)
+    with pytest.raises(ConfigError, match="holds the only copy"):
+        merge(input="in", output_prefix="in/all")
+    merge(input="in")
+    assert read_documents("out/all") == A + B

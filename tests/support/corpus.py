@@ -101,6 +101,11 @@ def read_documents(prefix="out/c_text_document"):
     return [sequences[start:end] for start, end in pairwise(ends)]
 
 
+def read_key(key, prefix="out/c"):
+    """The sequences of one key of a post-training output."""
+    return [sequence for document in read_documents(f"{prefix}_packed_{key}_document") for sequence in document]
+
+
 def read_texts(prefix="out/c_text_document", name=GPT2):
     documents = read_documents(prefix)
     return ["".join(reference(name).decode(ids, skip_special_tokens=False) for ids in each) for each in documents]

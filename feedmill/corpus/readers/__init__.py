@@ -1,12 +1,12 @@
 """A corpus file's format: how it is cut into subsets, and how a subset gives rows."""
 
-import codecs
 import json
+import re
 from contextlib import suppress
 
 from feedmill import storage
 from feedmill.corpus.readers import json_rows, table_rows
-from feedmill.corpus.readers.rows import Fields, RowReader
+from feedmill.corpus.readers.rows import NOT_UTF8, Fields, RowReader
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of, extension_of
 from feedmill.storage import FileInfo
@@ -23,7 +23,9 @@ FORMATS = {
     "tsv": "csv",
     "txt": "text",
 }
+NEVER_JSON_LINES = ("xz", "lz4", "zip", "7z", "tar", "tgz", "py")
 HEAD_BYTES = 2**16
+_ARRAY_START = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*[]{]")
 
 
 def _head(uri: str) -> bytes:
@@ -32,31 +34,41 @@ def _head(uri: str) -> bytes:
         return stream.read(HEAD_BYTES) + stream.readline(16 * HEAD_BYTES)
 
 
-def _refuse_json_as_text(uri: str) -> None:
+def _check_text(uri: str, stated: str) -> None:
+    first_line = _head(uri).partition(b"\n")[0]
+    if b"\0" in first_line:
+        raise InputError(f"{uri}: {NOT_UTF8.detail}. {NOT_UTF8.fix}.")
     with suppress(ValueError, RecursionError):
-        if isinstance(json.loads(_head(uri).partition(b"\n")[0]), dict):
+        if stated == "auto" and isinstance(json.loads(first_line), dict):
             raise InputError(f"{uri} is named as text, but starts as JSON Lines. Set input_format to jsonl or text.")
 
 
 def cut_file(file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unknown_is_jsonl: bool) -> list[Subset]:
     """`stated` is the user's `input_format`."""
     kind = FORMATS.get(extension_of(file.uri), "jsonl" if unknown_is_jsonl else None) if stated == "auto" else stated
-    if kind is None:
-        raise InputError(f"{file.uri}: feedmill reads {', '.join(FORMATS)}. For another name, set input_format.")
+    if kind is None or (stated == "auto" and extension_of(file.uri) in NEVER_JSON_LINES):
+        raise InputError(
+            f"{file.uri}: feedmill reads {', '.join(FORMATS)}, also as .gz, .zst or .bz2. "
+            "For another name, set input_format."
+        )
     if kind == "parquet":
         if compression_of(file.uri):
             raise InputError(f"{file.uri}: Parquet is compressed inside, not as a whole. Decompress or rename it.")
         return cut_parquet(file, subset_bytes, {"format": kind, "unit": "row"})
     if kind == "arrow":
         return whole_file(file, {"format": kind, "unit": "row"})
-    if kind == "csv":
+    if kind in ("csv", "tsv"):
         header, delimiter = table_rows.find_csv_header(_head(file.uri), file.uri, fields)
-        return cut_csv(file, subset_bytes, {"format": kind, "header": header, "delimiter": delimiter}, delimiter)
+        # Tab-separated files are written both with and without quoting.
+        quotes = "text" if kind == "tsv" else "unsure" if delimiter == "\t" and stated == "auto" else "quote"
+        layout = {"format": "csv", "header": header, "delimiter": delimiter, "quotes": quotes}
+        if kind == "tsv":
+            return cut_lines(file, max(subset_bytes, HEAD_BYTES), layout)
+        return cut_csv(file, subset_bytes, layout, delimiter)
     if kind == "text":
-        if stated == "auto":
-            _refuse_json_as_text(file.uri)
+        _check_text(file.uri, stated)
         fields.columns_of(file.uri, ["text"])
-    elif _head(file.uri).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+    elif _ARRAY_START.match(_head(file.uri)):
         return whole_file(file, {"format": "json_array", "unit": "record"})
     return cut_lines(file, subset_bytes, {"format": kind})
 

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from feedmill import progress, storage
 from feedmill.corpus.readers.rows import NOT_UTF8, Fields, Record, RowReader
 from feedmill.errors import InputError
+from feedmill.inputs import compression_of
 from feedmill.rejects import MALFORMED, Reject
 from feedmill.subsets import Subset, open_parquet, unreadable_as
 
@@ -30,9 +31,15 @@ def read_text(stream: BinaryIO, is_file_start: bool) -> RowReader:
     return number
 
 
-def _csv_reader(stream: BinaryIO, delimiter: str, is_file_start: bool) -> Any:
-    text = io.TextIOWrapper(stream, "utf-8-sig" if is_file_start else "utf-8", "surrogateescape", newline="")
-    return csv.reader(text, delimiter=delimiter, strict=True)
+def _csv_reader(stream: BinaryIO, subset: Subset) -> Any:
+    text = io.TextIOWrapper(stream, "utf-8" if subset.start else "utf-8-sig", "surrogateescape", newline="")
+    quoting: Any = csv.QUOTE_NONE if subset.layout["quotes"] == "text" else csv.QUOTE_MINIMAL
+    return csv.reader(text, delimiter=subset.layout["delimiter"], quoting=quoting, strict=True)
+
+
+def _could_be_several_rows(cells: list[str]) -> bool:
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def find_csv_header(head: bytes, uri: str, fields: Fields) -> tuple[list[str], str]:
@@ -61,12 +68,18 @@ def _line_at(subset: Subset, line_in_subset: int) -> int:
 
 def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
     header = subset.layout["header"]
-    reader = _csv_reader(stream, subset.layout["delimiter"], subset.start == 0)
+    reader = _csv_reader(stream, subset)
+    is_unsure = subset.layout["quotes"] == "unsure"
     line, awaits_header = 1, subset.start == 0
     try:
         for cells in reader:
             if cells and not awaits_header:
                 record: Record | Reject
+                if is_unsure and _could_be_several_rows(cells):
+                    raise InputError(
+                        f"{subset.file.uri}, line {_line_at(subset, line)}: this may be one row with a quoted cell, "
+                        "or several with quotes in their text. Set input_format: csv means the first, tsv the second."
+                    )
                 if len(cells) == len(header):
                     values = [cell or None for cell in cells] if fields.as_written else cells
                     record = fields.check(dict(zip(header, values, strict=True)))
@@ -79,6 +92,8 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
         raise InputError(
             f"{subset.file.uri}, line {_line_at(subset, line)}: broken quoting ({error}). "
             "Close each quoted cell, and double the quotes inside it."
+            + " If quotes are only text here, set input_format=tsv."
+            * is_unsure
         ) from None
     return int(reader.line_num)
 
@@ -110,7 +125,7 @@ def read_arrow(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
 
     with unreadable_as("Arrow", uri):
         if stream.peek(8).startswith(ARROW_FILE_MAGIC):  # type: ignore[attr-defined]
-            with storage.open_file(uri) as file:
+            with io.BytesIO(stream.read()) if compression_of(uri) else storage.open_file(uri) as file:
                 table = pyarrow.ipc.open_file(file)
                 batches = map(table.get_batch, range(table.num_record_batches))
                 return (yield from _read_batches(batches, fields.columns_of(uri, table.schema.names)))
