@@ -117,7 +117,7 @@ class Stage(Model):
         file, hasher = receipt.files[role], content_hasher()
         uri = storage.join(self.folder, file.name)
         try:
-            for block in storage.read_blocks(uri):
+            for block in storage.read_once(uri):
                 hasher.update(block)
                 yield block
             is_whole = hasher.hexdigest() == file.content_hash

@@ -54,6 +54,7 @@ def run_flow(module: str, name: str, config: JobConfig) -> Any:
         gc.disable()
         flow = getattr(importlib.import_module(f"feedmill.flows.{module}"), name)
         gc.freeze()
+        gc.set_threshold(50_000)  # a batch holds many small lists, none of them in a cycle
         gc.enable()
         log = logging.getLogger("feedmill")
         log.handlers, log.propagate = [_StandardError()], False

@@ -99,6 +99,17 @@ def read_blocks(uri: str, start: int = 0, end: int | None = None) -> Iterator[by
             yield block
 
 
+def read_once(uri: str) -> Iterator[bytes]:
+    """The blocks of a file that is not worth a place in the page cache."""
+    if is_s3(uri):
+        yield from read_blocks(uri)
+        return
+    with backend(uri) as store, store.open(uri) as file:
+        while block := file.read(BLOCK_BYTES):
+            local.release_cache(file, len(block))
+            yield block
+
+
 def read_bytes(uri: str) -> bytes:
     with backend(uri) as store:
         return store.read_bytes(uri)

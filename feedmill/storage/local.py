@@ -12,6 +12,8 @@ from feedmill.errors import FeedmillError, InputError, MissingFileError, NotRead
 from feedmill.storage.base import FileInfo, Listing, Ticket
 
 SECOND_NS = 10**9
+LARGE_BYTES = 2**20
+RELEASED_BEHIND_BYTES = 32 * 2**20
 # What a network file system gives while its server is away.
 TRANSIENT_ERRNOS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
 
@@ -33,6 +35,17 @@ def _describe(path: str, status: os.stat_result) -> FileInfo:
     return FileInfo(path, status.st_size, version, settled=time.time_ns() - status.st_ctime_ns > tick_ns)
 
 
+def release_cache(file: BinaryIO, moved_bytes: int) -> None:
+    """Let go of the pages behind a large transfer, and start writing the new ones out.
+
+    Reusing a few pages is several times faster than filling the page cache, above all in a virtual machine.
+    """
+    if moved_bytes >= LARGE_BYTES and hasattr(os, "posix_fadvise"):
+        end = file.tell()
+        start = max(0, end - RELEASED_BEHIND_BYTES)
+        os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+
+
 class LocalUpload:
     def __init__(self, scratch: Path, durable: bool) -> None:
         scratch.parent.mkdir(parents=True, exist_ok=True)
@@ -41,6 +54,7 @@ class LocalUpload:
 
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
+        release_cache(self._file, len(data))
 
     def finish(self) -> Ticket:
         self._file.flush()

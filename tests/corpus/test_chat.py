@@ -196,8 +196,9 @@ def test_a_token_that_takes_the_blank_before_the_answer_is_trained(ask):
 
 def test_generation_markers_and_a_closing_eos_change_no_label():
     template = (
-        "{% for m in messages %}{% generation %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endgeneration %}"
-        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% else %}<|endoftext|>{% endif %}"
+        "{% for m in messages %}{% generation %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+        "{% endgeneration %}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% else %}<|endoftext|>{% endif %}"
     )
     run([chat("a", "b", "c", "d")], template)
     assert trained() == [[f"b{END}", f"d{END}"]]

@@ -28,6 +28,7 @@ REFERENCE_PARTS = 4
 os.environ["FASTOKENS_BPE_THREADS"] = "1"
 os.environ.setdefault("RAYON_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that torch, which we never need, is missing
 
 
 class Reference(Protocol):
