@@ -2,13 +2,22 @@
 
 from feedmill.cli.options import describe_default, describe_field, own_fields_first
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
+from feedmill.records.config import RecordsConfig
+from feedmill.records.recipe import Column, Recipe
 
-MODELS = {"tokenize": TokenizeConfig, "merge": MergeConfig}
+MODELS = {
+    "tokenize": TokenizeConfig,
+    "merge": MergeConfig,
+    "records": RecordsConfig,
+    "A recipe": Recipe,
+    "A recipe's column": Column,
+}
 
 print("# Keys\n\n`make docs` writes this page from the config models.")
 for command, model in MODELS.items():
     print(f"\n## {command}\n\n| Key | Default | Meaning |\n|---|---|---|")
     for key, field in own_fields_first(model).items():
-        default = describe_default(field)
+        default = describe_default(field).replace("|", "\\|")
+        meaning = describe_field(field).replace("|", "\\|")
         shown = f"`{default}`" if default not in ("", "required") else default
-        print(f"| `{key}` | {shown} | {describe_field(field)} |")
+        print(f"| `{key}` | {shown} | {meaning} |")

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from feedmill import storage
@@ -11,6 +11,7 @@ from feedmill.errors import InputError, NotReadyError
 from feedmill.storage import FileInfo
 
 COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2"}
+USUAL_COMPRESSION_RATIO = 3
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -25,14 +26,19 @@ def compression_of(uri: str) -> str | None:
     return COMPRESSIONS.get(storage.name(uri).rpartition(".")[2].lower())
 
 
-def _uncompressed(uri: str) -> str:
+def without_compression(uri: str) -> str:
     return uri.rpartition(".")[0] if compression_of(uri) else uri
 
 
 def extension_of(uri: str) -> str:
     """`jsonl` for `a.jsonl` and `a.JSONL.gz`."""
-    _, dot, extension = storage.name(_uncompressed(uri)).rpartition(".")
+    _, dot, extension = storage.name(without_compression(uri)).rpartition(".")
     return extension.lower() if dot else ""
+
+
+def estimate_mb(parts: Iterable[tuple[str, int]]) -> float:
+    """The size of some files' parts once they are decompressed."""
+    return sum(size_bytes * (USUAL_COMPRESSION_RATIO if compression_of(uri) else 1) for uri, size_bytes in parts) / 1e6
 
 
 def name_some(names: Sequence[str], most: int = 5) -> str:
@@ -125,7 +131,7 @@ def find_files(location: str, extensions: Collection[str] | None, is_ours: Calla
 def _refuse_twins(files: list[FileInfo]) -> None:
     seen: dict[str, str] = {}
     for file in files:
-        if (twin := seen.setdefault(_uncompressed(file.uri), file.uri)) != file.uri:
+        if (twin := seen.setdefault(without_compression(file.uri), file.uri)) != file.uri:
             raise InputError(
                 f"{twin} and {storage.name(file.uri)} look like two copies of one file, which would be read "
                 "twice. Remove one, or list the files in input."

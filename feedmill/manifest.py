@@ -16,7 +16,7 @@ from feedmill.errors import InputError
 from feedmill.hashing import hash_blocks
 
 FORMAT_VERSION = 1
-"""Of everything that feedmill stores as JSON: manifests, journals and receipts."""
+"""Of everything that feedmill stores as JSON: manifests, journals, receipts and feature maps."""
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -118,8 +118,10 @@ def library_versions(*names: str) -> dict[str, str]:
 def read_stored(uri: str, model: type[Stored]) -> Stored | None:
     """A manifest or journal, or None if there is none."""
     data = storage.read_if_present(uri)
-    if data is None:
-        return None
+    return None if data is None else parse_stored(data, uri, model)
+
+
+def parse_stored(data: bytes, uri: str, model: type[Stored]) -> Stored:
     try:
         values = json.loads(data)
         if (version := values["format_version"]) > FORMAT_VERSION:

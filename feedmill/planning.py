@@ -48,6 +48,8 @@ class Plan:
     stage: Stage
     files: list[FileInfo]
     subsets: list[Subset]
+    subset_counts: list[int]
+    """Of each file."""
     cutting: str
     """The hash of the settings that decide the cuts."""
     stored_keys: set[str]
@@ -128,8 +130,12 @@ def make_plan(
         return known if known and known[0].file.version == file.version else cut(file)
 
     with ThreadPoolExecutor(CUTTING_THREADS) as pool:
-        subsets = [subset for of_file in pool.map(subsets_of, files) for subset in of_file]
-    return Plan(stage, files, subsets, cutting_key, set() if force else stage.stored_keys(), memo)
+        by_file = list(pool.map(subsets_of, files))
+    subsets, stored_keys = (
+        [subset for of_file in by_file for subset in of_file],
+        set() if force else stage.stored_keys(),
+    )
+    return Plan(stage, files, subsets, list(map(len, by_file)), cutting_key, stored_keys, memo)
 
 
 def find_done(stage: Stage, subset: Subset) -> Done | None:

@@ -53,13 +53,23 @@ class WorkFiles:
 
     def __init__(self, folder: str, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
+        self._open: dict[str, ExitStack] = {}
         self.writers: dict[str, storage.Writer] = {}
 
     def __getitem__(self, role: str) -> storage.Writer:
         if role not in self.writers:
             uri = storage.join(self._folder, f"{uuid.uuid4().hex}.work")
-            self.writers[role] = self._stack.enter_context(storage.create(uri, content_hasher()))
+            self._open[role] = self._stack.enter_context(ExitStack())
+            self.writers[role] = self._open[role].enter_context(storage.create(uri, content_hasher()))
         return self.writers[role]
+
+    def close(self, role: str) -> None:
+        """Finish a file early, where there are too many to keep open."""
+        self._open.pop(role).close()
+
+    def put(self, role: str, data: bytes) -> None:
+        self[role].write(data)
+        self.close(role)
 
 
 class Stage(Model):

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -49,6 +49,9 @@ class Reject:
     """The start of a sentence that says what to change."""
 
 
+NOT_UTF8 = Reject(MALFORMED, "the text is not valid UTF-8", "Save the file as UTF-8")
+
+
 class RejectError(Exception):
     """Leaves out the record that is being handled."""
 
@@ -89,12 +92,16 @@ def read_rejects(stage: Stage, done: Iterable[Done]) -> Iterator[tuple[Done, int
         lines_before += item.receipt.tally.lines
 
 
+def write_reject(source: str, line: int, reject: Reject, writer: storage.Writer) -> None:
+    entry = {"source": source, "line": line, "reason": reject.reason} | (
+        {"detail": reject.detail} if reject.detail else {}
+    )
+    writer.write(f"{json.dumps(entry, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+
+
 def write_rejects(stage: Stage, done: Iterable[Done], writer: storage.Writer) -> None:
     for item, line, reject in read_rejects(stage, done):
-        entry: dict[str, Any] = {"source": item.subset.file.uri, "line": line, "reason": reject.reason}
-        if reject.detail:
-            entry["detail"] = reject.detail
-        writer.write(f"{json.dumps(entry, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+        write_reject(item.subset.file.uri, line, reject, writer)
 
 
 def total_rows(done: Iterable[Done]) -> Rows:

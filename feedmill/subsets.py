@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 
+HEAD_BYTES = 2**16
+_REST_OF_QUOTED = re.compile(rb'(?:[^"]++|"")*+"')
+
+
 class Cut(StrEnum):
     LINES = "lines"
     """The lines that start in the byte range. The reader finds their ends, so planning reads nothing."""
@@ -71,15 +75,30 @@ def cut_lines(file: FileInfo, subset_bytes: int, layout: dict[str, Any]) -> list
     return _between(file, Cut.LINES, [0, *range(subset_bytes, file.size_bytes, subset_bytes)], layout)
 
 
-def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], delimiter: str) -> list[Subset]:
+class QuoteTracker:
+    """Follows a CSV file's quotes from line end to line end, as a parser would."""
+
+    def __init__(self, delimiter: str, skips_blank: bool = False) -> None:
+        # A quote opens a cell only at the cell's start; elsewhere, as in 5" disk, it is text.
+        ends = re.escape(delimiter.encode()) + rb"\r\n"
+        at_start = rb"(?:(?<![^%s])|(?<=\A\xef\xbb\xbf)%s)" % (ends, rb"|(?<=[%s] )" % ends if skips_blank else b"")
+        self._outside = re.compile(rb'(?:[^"]++|%s"(?:[^"]++|"")*+"|(?!%s)")*+' % (at_start, at_start))
+        self._is_inside = False
+
+    def ends_inside(self, lines: bytes) -> bool:
+        if b'"' in lines:
+            closing = _REST_OF_QUOTED.match(lines) if self._is_inside else None
+            if closing or not self._is_inside:
+                scanned = self._outside.match(lines, closing.end() if closing else 0)
+                self._is_inside = scanned is not None and scanned.end() < len(lines)
+        return self._is_inside
+
+
+def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: QuoteTracker) -> list[Subset]:
     """Cut at line ends outside quotes, which takes one pass over the file."""
     if compression_of(file.uri) or file.size_bytes <= subset_bytes:
         return whole_file(file, layout)
-    # A quote opens a field only at the field's start; elsewhere, as in 5" disk, it is text.
-    at_field_start = rb"(?:(?<![^%s\r\n])|(?<=\A\xef\xbb\xbf))" % re.escape(delimiter.encode())
-    outside_quotes = re.compile(rb'(?:[^"]++|%s"(?:[^"]++|"")*+"|(?!%s)")*+' % (at_field_start, at_field_start))
-    rest_of_quotes = re.compile(rb'(?:[^"]++|"")*+"')
-    starts, position, is_quoted, has_record = [0], 0, False, False
+    starts, position, has_record = [0], 0, False
     with storage.open_file(file.uri) as source:
         while position < file.size_bytes:
             next_cut = (starts[-1] // subset_bytes + 1) * subset_bytes
@@ -88,13 +107,20 @@ def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], delimiter
                 break
             position += len(block)
             has_record = has_record or bool(block.strip(b"\xef\xbb\xbf\r\n"))
-            closing_quote = rest_of_quotes.match(block) if is_quoted else None
-            if closing_quote or not is_quoted:
-                scanned = outside_quotes.match(block, closing_quote.end() if closing_quote else 0)
-                is_quoted = scanned is not None and scanned.end() < len(block)
-            if has_record and not is_quoted and next_cut <= position < file.size_bytes:
+            if not quotes.ends_inside(block) and has_record and next_cut <= position < file.size_bytes:
                 starts.append(position)
     return _between(file, Cut.BYTES, starts, layout)
+
+
+def read_head(uri: str) -> bytes:
+    """A file's first bytes, up to a line end if one is near."""
+    with storage.open_file(uri) as file, decompressed(uri, file) as stream:
+        return stream.read(HEAD_BYTES) + stream.readline(16 * HEAD_BYTES)
+
+
+def line_in_file(subset: Subset, line_in_subset: int) -> int:
+    """For an error that ends the subset's work, so that no receipt will tell."""
+    return line_in_subset + sum(block.count(b"\n") for block in storage.read_blocks(subset.file.uri, 0, subset.start))
 
 
 @contextmanager

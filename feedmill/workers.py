@@ -29,6 +29,11 @@ class Workload(Model):
     """The part that holds the GIL."""
     native_seconds: float
 
+    @classmethod
+    def of(cls, subsets: int, amount: float, python: float, native: float) -> "Workload":
+        """From the seconds that each unit of `amount` takes."""
+        return cls(subsets=subsets, python_seconds=amount * python, native_seconds=amount * native)
+
 
 class Execution(Model):
     runner: Literal["threads", "processes", "dask"]

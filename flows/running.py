@@ -146,16 +146,17 @@ def _was_lost(future: PrefectFuture[Any]) -> bool:
     return False
 
 
+def in_groups(items: list[Item]) -> list[list[Item]]:
+    size = max(1, math.ceil(len(items) / MOST_TASKS))
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
 @contextmanager
 def mapped_subsets(
     task: Task[[SubsetGroup], list[Done]], step: str, plan: Plan, build: Build, execution: Execution
 ) -> Iterator[Iterator[Done]]:
     """The plan's subsets as they are done, in order. Leaving the block stops the rest."""
-    size = max(1, math.ceil(len(plan.subsets) / MOST_TASKS))
-    groups = [
-        SubsetGroup(plan.stage, plan.subsets[start : start + size], build, plan.may_reuse)
-        for start in range(0, len(plan.subsets), size)
-    ]
+    groups = [SubsetGroup(plan.stage, subsets, build, plan.may_reuse) for subsets in in_groups(plan.subsets)]
     progress.begin(step, sum(subset.size_bytes for subset in plan.subsets))
 
     def one_by_one(results: Iterator[list[Done]]) -> Iterator[Done]:

@@ -10,8 +10,9 @@ from prefect.client.schemas.objects import State, TaskRun
 from prefect.states import Completed
 
 from feedmill.errors import FeedmillError, TransientStorageError
+from feedmill.outputs import Output
 from feedmill.planning import Build, Done, complete_subset
-from feedmill.publishing import Output, Publisher
+from feedmill.publishing import Publisher
 from feedmill.receipts import Stage
 from feedmill.subsets import Subset
 

@@ -1,4 +1,5 @@
 import atexit
+import importlib
 import os
 import shutil
 import subprocess
@@ -41,6 +42,8 @@ def _work_in_a_temporary_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def prefect():
     """One real server for all flow tests."""
+    # Prefect's import closes all log handlers. TensorFlow's would close pytest's stream, were it redirected by then.
+    importlib.import_module("feedmill.flows.running")
     from support.prefect_api import PrefectApi
 
     command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(PREFECT_PORT)]

@@ -53,8 +53,7 @@ def tokenize(words: list[str]) -> ExitStatus:
     from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
 
     plan = plan_tokenizing(config, find_inputs(config), find_tokenizer(config).spec)
-    explained = ((subset.name, subset.size_bytes, why) for subset, why in plan.work.explain())
-    return print_dry_run("tokenize", config, DryRun.of(explained, plan.warnings), arguments.json)
+    return print_dry_run("tokenize", config, DryRun.of_plan(plan.work, plan.warnings), arguments.json)
 
 
 def preview(words: list[str]) -> ExitStatus:

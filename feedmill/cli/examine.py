@@ -1,63 +1,25 @@
 """`feedmill inspect` and `feedmill verify`: plain calls that read an output and change nothing."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from feedmill import storage
 from feedmill.cli import terminal
 from feedmill.cli.options import Parser, whole_number
 from feedmill.cli.sequences import print_sequence
+from feedmill.cli.targets import Target, find_target
+from feedmill.config import Model
 from feedmill.corpus.comparison import alignment_problems, differences, labels_line_up
 from feedmill.corpus.display import Decode
 from feedmill.corpus.indexed import DamagedDatasetError
 from feedmill.corpus.inspection import Inspection, dataset_problem, inspect_dataset, load_decoder
 from feedmill.corpus.keys import LABELS_OF, MASK, group_by_output
-from feedmill.corpus.merge_inputs import SUFFIXES, find_datasets
 from feedmill.corpus.settings import RL_PROMPTS
-from feedmill.errors import ExitStatus, FeedmillError, InputError
-from feedmill.manifest import DamagedRecordError, Report
-from feedmill.publishing import MANIFEST_SUFFIX, Output, outputs_in, outputs_near
+from feedmill.errors import ConfigError, ExitStatus, FeedmillError
+from feedmill.manifest import Report
+from feedmill.records.reading import RecordsInspection, inspect_records, records_problem
 
-PATH_HELP = "an output prefix, a manifest, a dataset (its prefix, .bin or .idx), a folder or a pattern"
+PATH_HELP = "an output prefix, a manifest, a dataset (its prefix, .bin or .idx), a TFRecord file, a folder or a pattern"
 BAR_WIDTH = 40
-
-
-@dataclass
-class Target:
-    """What a path means."""
-
-    datasets: list[str]
-    manifests: dict[Output, Report]
-    problems: list[str]
-
-
-def find_target(path: str) -> Target:
-    location = storage.absolute(path)
-    named = Output.at_prefix(location.removesuffix(MANIFEST_SUFFIX))
-    if storage.stat(named.manifest_uri) or storage.stat(named.journal_uri):
-        datasets, whole = [], [named]
-    else:
-        datasets, whole = find_datasets(location), outputs_in(location)
-        if not datasets and not whole:
-            datasets = find_datasets(f"{location}_*")
-    files = [f"{prefix}{suffix}" for prefix in datasets for suffix in SUFFIXES]
-    target = Target(datasets, {}, [])
-    for output in dict.fromkeys(whole + outputs_near(files)):
-        if storage.stat(output.journal_uri):
-            target.problems.append(f"{output.prefix} is only half published. Run its job again to finish it.")
-            continue
-        try:
-            manifest = output.read_manifest()
-        except DamagedRecordError as error:
-            target.problems.append(str(error))
-            continue
-        if manifest and (output in whole or any(output.uri(file.path) in files for file in manifest.outputs)):
-            target.manifests[output] = manifest
-            listed = (output.uri(file.path) for file in manifest.outputs if output in whole)
-            target.datasets += [uri.removesuffix(".idx") for uri in listed if uri.endswith(".idx")]
-    target.datasets = list(dict.fromkeys(target.datasets))
-    if not (target.datasets or target.manifests or target.problems):
-        raise InputError(f"{location}: there is no dataset or manifest here. Check the path.")
-    return target
 
 
 def _manifest_of(target: Target, prefix: str) -> Report | None:
@@ -88,7 +50,8 @@ def _damage(target: Target) -> list[str]:
     in_datasets = [problem for problem in map(dataset_problem, target.datasets) if problem]
     in_datasets = in_datasets or list(alignment_problems(target.datasets, _has_token_labels(target)))
     in_files = (file.problem(output.folder) for output, m in target.manifests.items() for file in m.outputs)
-    return target.problems + in_datasets + [problem for problem in in_files if problem]
+    in_records = map(records_problem, target.record_files)
+    return target.problems + in_datasets + [problem for problem in (*in_records, *in_files) if problem]
 
 
 def _make_parser(command: str, description: str) -> Parser:
@@ -106,6 +69,8 @@ def verify(words: list[str]) -> ExitStatus:
     arguments = parser.parse_args(words)
     target = find_target(arguments.path)
     problems, status = _damage(target), "damaged"
+    if arguments.against and not target.datasets:
+        raise ConfigError("--against compares Megatron datasets only.")
     if arguments.against and not problems:
         old = find_target(arguments.against)
         problems = old.problems + [problem for problem in map(dataset_problem, old.datasets) if problem]
@@ -113,7 +78,11 @@ def verify(words: list[str]) -> ExitStatus:
             decode = _find_decoder(target, target.datasets[0], arguments.tokenizer)
             problems, status = list(differences(target.datasets, old.datasets, decode)), "different"
     if arguments.json:
-        found = {"datasets": target.datasets, "manifests": [output.manifest_uri for output in target.manifests]}
+        found = {
+            "datasets": target.datasets,
+            "record_files": target.record_files,
+            "manifests": [output.manifest_uri for output in target.manifests],
+        }
         terminal.print_json({"status": status if problems else "ok", "problems": problems, **found})
     elif problems:
         terminal.say(*problems)
@@ -121,7 +90,9 @@ def verify(words: list[str]) -> ExitStatus:
         files = sum(len(manifest.outputs) for manifest in target.manifests.values())
         hashed = f"{terminal.count(files, 'file')} as the manifest says" if files else "no manifest to check against"
         same = f", the same as {arguments.against}" if arguments.against else ""
-        terminal.say(f"OK: {terminal.count(len(target.datasets), 'dataset')} whole, {hashed}{same}.")
+        kinds = {"dataset": len(target.datasets), "TFRecord file": len(target.record_files)}
+        whole = " and ".join(terminal.count(number, kind) for kind, number in kinds.items() if number)
+        terminal.say(f"OK: {whole} whole, {hashed}{same}.")
     return ExitStatus.CHECK_FAILED if problems else ExitStatus.DONE
 
 
@@ -140,8 +111,20 @@ def _print_dataset(dataset: Inspection, is_shown_elsewhere: bool) -> None:
         print_sequence(f"sequence {position}", sample)
 
 
+def _print_record_file(file: RecordsInspection) -> None:
+    compression = "" if file.compression == "none" else f", {file.compression}"
+    terminal.say(
+        f"{file.name}: {terminal.count(file.records, 'record')}, {terminal.size(file.payload_bytes)}{compression}"
+    )
+    for number, features in enumerate(file.samples):
+        terminal.say(f"  record {number}{': not a tf.train.Example' if features is None else ''}")
+        for name, feature in (features or {}).items():
+            more = ", ..." if feature.count > len(feature.values) else ""
+            terminal.say(f"    {name}: {feature.dtype} x {feature.count:,} [{', '.join(feature.values)}{more}]")
+
+
 def inspect(words: list[str]) -> ExitStatus:
-    parser = _make_parser("inspect", "Show a dataset's counts, dtype, sequence lengths and first samples.")
+    parser = _make_parser("inspect", "Show the counts and first samples of datasets or TFRecord files.")
     parser.add_argument("--samples", type=whole_number, default=3, metavar="N", help="how many to show (default: 3)")
     arguments = parser.parse_args(words)
     target = find_target(arguments.path)
@@ -162,9 +145,15 @@ def inspect(words: list[str]) -> ExitStatus:
         is_text = samples and not any(keys.get(MASK) == prefix for keys in outputs)
         decode = _find_decoder(target, prefix, arguments.tokenizer) if is_text else None
         inspections.append(inspect_dataset(prefix, samples, decode, labels_of.get(prefix)))
+    # A folder's files are alike, so only its first one shows samples.
+    firsts = {storage.parent(uri): uri for uri in reversed(target.record_files)}.values()
+    record_files = [inspect_records(uri, arguments.samples * (uri in firsts)) for uri in target.record_files]
     if arguments.json:
-        terminal.print_json({"status": "ok", "datasets": [dataset.model_dump() for dataset in inspections]})
-    else:
-        for dataset in inspections:
-            _print_dataset(dataset, dataset.name in shown_elsewhere)
+        found: dict[str, Sequence[Model]] = {"datasets": inspections, "record_files": record_files}
+        terminal.print_json({"status": "ok"} | {kind: [each.model_dump() for each in found[kind]] for kind in found})
+        return ExitStatus.DONE
+    for dataset in inspections:
+        _print_dataset(dataset, dataset.name in shown_elsewhere)
+    for file in record_files:
+        _print_record_file(file)
     return ExitStatus.DONE

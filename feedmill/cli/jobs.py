@@ -16,7 +16,8 @@ from feedmill.config import JobConfig, Model
 from feedmill.deployments.server import prefect_server, prepare_environment
 from feedmill.errors import ExitStatus
 from feedmill.manifest import Report
-from feedmill.publishing import REJECTS_SUFFIX
+from feedmill.outputs import REJECTS_SUFFIX
+from feedmill.planning import Plan
 
 SHOWN_SUBSETS = 20
 
@@ -40,6 +41,10 @@ class DryRun:
             for name, size_bytes, why in explained
         ]
         return cls(subsets, warnings)
+
+    @classmethod
+    def of_plan(cls, plan: Plan, warnings: list[str]) -> "DryRun":
+        return cls.of(((subset.name, subset.size_bytes, why) for subset, why in plan.explain()), warnings)
 
 
 class _StandardError(logging.Handler):
@@ -72,7 +77,7 @@ def print_report(report: Report, as_json: bool, describe: Callable[[Any], list[s
         rejects = [f" (see {file.path})" for file in report.outputs if file.path.endswith(REJECTS_SUFFIX)]
         terminal.say(
             *describe(report),
-            f"Read {terminal.count(rows.read, 'record')}, wrote {rows.written:,}{dropped}{''.join(rejects)}. "
+            f"Read {terminal.count(rows.read, 'row')}, wrote {rows.written:,}{dropped}{''.join(rejects)}. "
             f"Reused {report.subsets.reused:,} of {terminal.count(report.subsets.total, 'subset')}.",
         )
     for warning in report.warnings:

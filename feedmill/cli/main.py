@@ -16,6 +16,8 @@ COMMANDS = {
     "tokenize": ("corpus", "turn a corpus into Megatron .bin/.idx datasets"),
     "merge": ("corpus", "join existing Megatron datasets"),
     "preview": ("corpus", "show a tokenize config's first rows as the model will see them"),
+    "records": ("records", "turn tables into a feature map and TFRecords"),
+    "recipe": ("records", "draft a recipe for a table"),
     "inspect": ("examine", "show what an output holds"),
     "verify": ("examine", "check that an output is whole"),
 }

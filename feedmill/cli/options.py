@@ -13,7 +13,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from feedmill import storage
-from feedmill.config import NO_EFFECT, JobConfig, nearest
+from feedmill.config import NO_EFFECT, JobConfig, Model, nearest
 from feedmill.errors import ConfigError
 from feedmill.yaml_text import load_yaml
 
@@ -68,12 +68,12 @@ def describe_field(field: FieldInfo) -> str:
 def describe_default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    if field.default is None or field.default == "":
+    if field.default in (None, "", []):
         return ""
     return yaml.safe_dump(field.default, default_flow_style=True, allow_unicode=True).removesuffix("...\n").strip()
 
 
-def own_fields_first(model: type[JobConfig]) -> dict[str, FieldInfo]:
+def own_fields_first(model: type[Model]) -> dict[str, FieldInfo]:
     """The job's own keys, then those that jobs share, then those without effect."""
     shared = model.__mro__[1].model_fields  # type: ignore[attr-defined]
     fields = model.model_fields.items()

@@ -56,7 +56,7 @@ def progress_bar() -> Iterator[None]:
 
         class Bar(progress.Display):
             def begin(self, step: str, total_bytes: int) -> None:
-                bar.reset(line, description=step, total=total_bytes)
+                bar.reset(line, description=step, total=total_bytes or None)
 
             def advance(self, size_bytes: int) -> None:
                 bar.advance(line, size_bytes)

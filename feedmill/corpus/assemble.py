@@ -12,7 +12,7 @@ from feedmill.corpus.keys import IGNORED, PACKS_SUFFIX
 from feedmill.corpus.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
 from feedmill.corpus.plan import TokenizePlan
 from feedmill.planning import Done
-from feedmill.publishing import Staging
+from feedmill.swapping import Staging
 from feedmill.workers import map_in_order
 
 

@@ -9,7 +9,7 @@ from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Share, Text, Texts
 from feedmill.corpus import settings
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.tokenizer.files import absolute_if_path
-from feedmill.publishing import Output
+from feedmill.outputs import Output
 from feedmill.rejects import RowJobConfig
 
 HandlerName = Literal[
@@ -207,7 +207,8 @@ class TokenizeConfig(RowJobConfig):
         return super().resolved().model_copy(update=paths)
 
     def keys_without_effect(self) -> list[str]:
-        return super().keys_without_effect() + [key for key in settings.unused(self) if key in self.model_fields_set]
+        unused = [key for key in settings.unused(self) if getattr(self, key) is not None]
+        return super().keys_without_effect() + [key for key in unused if key in self.model_fields_set]
 
     def as_merge(self) -> MergeConfig:
         return MergeConfig.parse(self.model_dump(include=set(MergeConfig.model_fields)))

@@ -13,8 +13,10 @@ from feedmill.errors import InputError, NotReadyError
 from feedmill.hashing import key_of
 from feedmill.inputs import check_unchanged
 from feedmill.manifest import InputFile, Report, Rows, SubsetCounts, library_versions
-from feedmill.publishing import Publisher, Staging, outputs_near
+from feedmill.outputs import outputs_near
+from feedmill.publishing import Publisher
 from feedmill.storage import FileInfo
+from feedmill.swapping import Staging
 
 
 class MergeReport(Report):

@@ -5,7 +5,7 @@ from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.keys import parse_dataset
 from feedmill.errors import ConfigError, InputError
 from feedmill.inputs import glob, name_some
-from feedmill.publishing import Output, outputs_near
+from feedmill.outputs import Output, outputs_near
 
 SUFFIXES = (".bin", ".idx")
 

@@ -20,7 +20,7 @@ from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import with_tokens
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
 from feedmill.errors import ConfigError
-from feedmill.inputs import Inputs, compression_of, name_some
+from feedmill.inputs import Inputs, estimate_mb, name_some
 from feedmill.manifest import library_versions
 from feedmill.planning import Plan, make_plan
 from feedmill.receipts import Stage
@@ -44,7 +44,6 @@ HANDLERS: dict[HandlerName, Callable[[TokenizeConfig, TokenizerSpec], Handler]] 
 SECONDS_PER_MB = {"fastokens": 0.02, "tokenizers": 1.0, "transformers": 1.2}
 # Below this, loading the fast engine in a process costs more than it saves.
 FAST_ENGINE_FROM_MB = 4
-USUAL_COMPRESSION_RATIO = 3
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,9 @@ def settle_chat_data(config: TokenizeConfig, inputs: Inputs) -> TokenizeConfig:
     rows = first_rows(config, inputs, reader.fields)
     record = next((record for _, (_, record, _) in rows if isinstance(record, dict)), {})
     is_preference = all(name in record for name in reader.answer_fields)
-    last_turn = next((turns[-1] for turns in map(record.get, reader.conversation_fields) if turns), None)
+    last_turn = next(
+        (turns[-1] for turns in map(record.get, reader.conversation_fields) if turns and isinstance(turns, list)), None
+    )
     if is_preference and isinstance(last_turn, dict) and {"assistant", "gpt"} & set(map(str, last_turn.values())):
         raise ConfigError(
             f"{inputs.files[0].uri} holds both whole conversations and preference pairs. "
@@ -120,13 +121,6 @@ def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:
         )
 
 
-def _estimate_mb(subsets: list[Subset]) -> float:
-    return (
-        sum(each.size_bytes * (USUAL_COMPRESSION_RATIO if compression_of(each.file.uri) else 1) for each in subsets)
-        / 1e6
-    )
-
-
 def plan_tokenizing(config: TokenizeConfig, inputs: Inputs, tokenizer: TokenizerSpec) -> TokenizePlan:
     config = settle_chat_data(config, inputs)
     handler = HANDLERS[config.handler_name](config, tokenizer)
@@ -148,7 +142,8 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Inputs, tokenizer: Tokenizer
         config.force,
     )
 
-    pending_mb = _estimate_mb(pending := work.pending())
+    pending = work.pending()
+    pending_mb = estimate_mb((subset.file.uri, subset.size_bytes) for subset in pending)
     encoding_seconds = pending_mb * SECONDS_PER_MB[tokenizer.engine]
     workload = Workload(
         subsets=len(pending),

@@ -39,6 +39,7 @@ def _show_record(
         return error.reject
     if encoded.rejects:
         return encoded.rejects[0]
+    encoder.counts.update(encoded.counts)
     sequences = {name: documents.sequences.to_lists() for name, documents in encoded.datasets.items()}
     return [
         show(name, ids, sequences[handler.labels_of[name]][at] if name in handler.labels_of else None, reference.decode)
@@ -60,4 +61,4 @@ def preview(config: TokenizeConfig, count: int) -> Preview:
             rows.append(PreviewedRow(source=subset.file.uri, line=line, dropped=shown.reason, detail=shown.detail))
         else:
             rows.append(PreviewedRow(source=subset.file.uri, line=line, sequences=shown))
-    return Preview(rows, inputs.warnings + tokenizer.spec.warnings())
+    return Preview(rows, inputs.warnings + tokenizer.spec.warnings() + handler.warnings(encoder.counts))

@@ -14,8 +14,9 @@ from feedmill.hashing import key_of
 from feedmill.inputs import check_unchanged
 from feedmill.manifest import OutputFile, Report, SubsetCounts, add_counts, library_versions
 from feedmill.planning import Done
-from feedmill.publishing import Publisher, Staging
+from feedmill.publishing import Publisher
 from feedmill.rejects import REJECTS_ROLE, collect_within_limits, total_rows, write_rejects
+from feedmill.swapping import Staging
 
 ENGINE_COUNTS = ("fast_texts", "routed_texts", "sampled_texts")
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -186,6 +187,40 @@ def abandon_uploads(prefix: str, exact: bool = False) -> None:
     """Drop what killed runs left half-uploaded at `prefix`. Only the holder of its lock may."""
     with backend(prefix) as store:
         store.abandon_uploads(prefix, exact)
+
+
+def link(source: str, target: str) -> bool:
+    """Give a local file a second name, if its disk can."""
+    try:
+        os.makedirs(parent(target), exist_ok=True)
+        os.link(source, target)
+    except OSError:
+        return False
+    return True
+
+
+def rename(source: str, target: str) -> None:
+    """Of a local file or folder."""
+    with backend(source) as store:
+        store.commit(target, source, [])
+
+
+def is_link(uri: str) -> bool:
+    return os.path.islink(uri)
+
+
+def local_entries(uri: str) -> set[str] | None:
+    """The names of everything in a local folder, or None if that is no folder of its own."""
+    if is_s3(uri) or is_link(uri) or not os.path.isdir(uri):
+        return None
+    with backend(uri):
+        return set(os.listdir(uri))
+
+
+def remove_local_tree(uri: str) -> None:
+    if local_entries(uri) is not None:
+        with backend(uri):
+            shutil.rmtree(uri)
 
 
 def remove_folder_if_empty(uri: str) -> None:

@@ -117,6 +117,7 @@ class S3Upload:
         if not self._upload_id and not self._durable:
             # No journal will name this file, so it may appear at once, in one request.
             call("put_object", self._uri, Body=self._buffer)
+            self._buffer = bytearray()
             return []
         if self._buffer or not self._etags:
             self._send_part()

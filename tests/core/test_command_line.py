@@ -8,7 +8,8 @@ import pytest
 from feedmill.cli.options import parse_job
 from feedmill.corpus.config import TokenizeConfig
 from support import cli
-from support.corpus import GPT2, folder_of, put, tokenize
+from support.corpus import GPT2, folder_of, tokenize
+from support.files import put
 
 BASE = ["input=in.jsonl", "output_prefix=out/c", "tokenizer_model=owner/name"]
 

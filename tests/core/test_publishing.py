@@ -6,7 +6,8 @@ import pytest
 from feedmill import locks, storage
 from feedmill.errors import NotReadyError
 from feedmill.manifest import DamagedRecordError, Report, Rows, SubsetCounts
-from feedmill.publishing import Output, Publisher
+from feedmill.outputs import Output
+from feedmill.publishing import Publisher
 
 OLD = {"c_a.bin": b"old", "c_a.idx": b"old", "c_gone.bin": b"old", "c_gone.idx": b"old"}
 NEW = {"c_a.bin": b"new", "c_a.idx": b"new", "c_b.bin": b"", "c_b.idx": b"new"}

@@ -9,7 +9,8 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from feedmill.errors import ConfigError, InputError
-from support.corpus import GPT2, SMOL, XLMR, folder_of, put, read_key, read_rejects, reference, tokenize
+from support.corpus import GPT2, SMOL, XLMR, folder_of, read_key, read_rejects, reference, tokenize
+from support.files import put
 
 END = "<|im_end|>"
 ASK = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -313,3 +314,43 @@ def test_random_conversations_train_their_answers_and_nothing_else(template, mon
     run(chats, template, chat_template_kwargs={"enable_thinking": False}, workers=2)
     assert_ids(chats, template, enable_thinking=False)
     assert trained() == [[message["content"] + END for message in each[1::2]] for each in chats]
+
+
+def test_parquet_adds_no_other_rows_keys_to_a_tool_call():
+    chats = [[*chat("Do"), calling(arguments, "")] for arguments in ({"city": "Rome"}, {"a": 1})]
+    pq.write_table(pa.Table.from_pylist([{"messages": each} for each in chats]), "in.parquet")
+    run([], WITH_TOOLS, input="in.parquet")
+    assert trained() == [['add{"city": "Rome"}<|endoftext|>'], ['add{"a": 1}<|endoftext|>']]
+
+
+def test_parts_are_joined_for_a_template_that_takes_only_text():
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    report = run([chat("q", parts), chat([{"type": "image_url", "image_url": {}}], "a")], WITH_TOOLS)
+    assert (trained(), report.rows.dropped) == ([[f"one\ntwo{END}"]], {"not_text": 1})
+
+
+def test_what_a_template_leaves_out_is_counted_and_equal_sides_are_dropped():
+    forgetful = WITH_TOOLS.replace("m.content", "m.content.split('</think>')[-1]")
+    report = run([chat("q", "<think>t</think>a"), chat("q", "<think>t</think>a", "q", "a")], forgetful)
+    assert report.counts == {"samples_with_text_left_out": 1}
+    assert "leaves out" in report.warnings[-1]
+    pairs = [{"prompt": "q", "chosen": "<think>t</think>a", "rejected": other} for other in ("a", "b")]
+    assert run(pairs, forgetful).rows.dropped == {"same_sides": 1}
+
+
+def test_eos_is_trained_after_another_closing_token():
+    run([chat("a", "b", "c", "d")], WITH_TOOLS.replace("else '<|im_end|>'", "else '<|endoftext|><|im_end|>'"))
+    assert trained() == [[f"b<|endoftext|>{END}", f"d<|endoftext|>{END}"]]
+
+
+def test_a_variable_that_the_template_lacks_is_named():
+    assert (
+        "no variable enable_thinkng"
+        in run([chat("q", "a")], chat_template_kwargs={"enable_thinkng": False}).warnings[-1]
+    )
+
+
+@pytest.mark.parametrize("value", [5, {"from": ["human"], "value": ["q"]}])
+def test_a_conversation_that_is_no_list_is_malformed(value):
+    with pytest.raises(InputError, match="not a list of messages"):
+        run([{"conversations": value}])

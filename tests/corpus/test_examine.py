@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from support import cli
-from support.corpus import GPT2, folder_of, index_bytes, put, tokenize, write_dataset
+from support.corpus import GPT2, folder_of, index_bytes, tokenize, write_dataset
+from support.files import put
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from support import FEEDMILL, cli, free_port, wait_for
-from support.corpus import GPT2, dataset_files, folder_of, jsonl, put, read_texts, some_texts
+from support.corpus import GPT2, dataset_files, folder_of, read_texts, some_texts
+from support.files import jsonl, put
 
 TEXTS = some_texts(30)
 
@@ -135,6 +136,7 @@ def test_a_server_that_is_down_means_try_again():
 def test_a_signal_stops_the_run_and_its_workers_and_publishes_nothing(prefect, runner, stop):
     put("in.jsonl", jsonl(some_texts(2000)) * 400)
     command = [*FEEDMILL, *words("engine=reference", f"runner={runner}")]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
     wait_for(lambda: list(Path("out/.feedmill/c/subsets").glob("*.part")))
     os.killpg(process.pid, stop)

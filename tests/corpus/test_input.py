@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from feedmill.errors import InputError
-from support.corpus import jsonl, put, read_rejects, read_texts, some_texts, tokenize
+from support.corpus import read_rejects, read_texts, some_texts, tokenize
+from support.files import jsonl, put
 
 TEXTS = [*some_texts(20), 'say "hi", twice\r\nthen\u2028stop\x85', "007", "None", "2024-01-02"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

@@ -8,17 +8,8 @@ from feedmill import storage
 from feedmill.corpus.indexed import Index, IndexBuilder
 from feedmill.errors import ConfigError, InputError
 from support import settle
-from support.corpus import (
-    SMOL,
-    dataset_files,
-    index_bytes,
-    merge,
-    put,
-    read_documents,
-    read_texts,
-    tokenize,
-    write_dataset,
-)
+from support.corpus import SMOL, dataset_files, index_bytes, merge, read_documents, read_texts, tokenize, write_dataset
+from support.files import put
 
 A, B = [[[1, 2, 3]], [], [[4], []]], [[], [[5, 6]]]
 

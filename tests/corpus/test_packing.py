@@ -7,7 +7,8 @@ import pytest
 
 from feedmill import storage
 from feedmill.corpus.packing import Packs
-from support.corpus import EOS, dataset_files, put, read_key, tokenize
+from support.corpus import EOS, dataset_files, read_key, tokenize
+from support.files import put
 
 
 def pack_rows(lengths, **settings):

@@ -6,18 +6,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from feedmill.corpus.handlers import sentences
 from feedmill.errors import ConfigError, InputError
-from support.corpus import (
-    BERT,
-    EOS,
-    T5,
-    ids_of,
-    put,
-    read_documents,
-    read_rejects,
-    read_texts,
-    save_tokenizer,
-    tokenize,
-)
+from support.corpus import BERT, EOS, T5, ids_of, read_documents, read_rejects, read_texts, save_tokenizer, tokenize
+from support.files import put
 
 GENERAL = "GeneralPretrainHandler"
 

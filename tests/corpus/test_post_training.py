@@ -18,7 +18,6 @@ from support.corpus import (
     config_of,
     dataset_files,
     ids_of,
-    put,
     read_documents,
     read_key,
     read_rejects,
@@ -27,6 +26,7 @@ from support.corpus import (
     tokenize,
     write_dataset,
 )
+from support.files import put
 
 SFT, PAIRS = "AlpacaStyleInstructionHandler", "AlpacaStylePairwiseHandler"
 R1, MATH = "R1AlpacaStyleInstructionHandler", "Math17kAlpacaStyleInstructionHandler"

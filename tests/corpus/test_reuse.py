@@ -11,18 +11,8 @@ from feedmill import storage
 from feedmill.corpus.build import SubsetTokenizer
 from feedmill.errors import NotReadyError
 from support import cli, settle
-from support.corpus import (
-    GPT2,
-    SMOL,
-    dataset_files,
-    folder_of,
-    jsonl,
-    put,
-    read_rejects,
-    read_texts,
-    some_texts,
-    tokenize,
-)
+from support.corpus import GPT2, SMOL, dataset_files, folder_of, read_rejects, read_texts, some_texts, tokenize
+from support.files import jsonl, put
 
 TEXTS = some_texts(60)
 SUBSET_MB = 0.001

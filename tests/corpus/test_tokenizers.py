@@ -22,13 +22,13 @@ from support.corpus import (
     XLMR,
     folder_of,
     ids_of,
-    put,
     read_documents,
     reference,
     save_tokenizer,
     some_texts,
     tokenize,
 )
+from support.files import put
 
 
 def read_cases(name):

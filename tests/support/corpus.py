@@ -18,6 +18,7 @@ from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
 from feedmill.corpus.publish import collect_subsets, publish_datasets
 from feedmill.planning import complete_subset
 from feedmill.publishing import Publisher
+from support.files import put
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,17 +49,6 @@ def ids_of(text, name=GPT2, special=False):
 def some_texts(count, seed=0):
     rng = random.Random(seed)
     return [f"{number} " + " ".join(rng.choices(WORDS, k=rng.randint(1, 30))) for number in range(count)]
-
-
-def jsonl(records):
-    records = [{"text": record} if isinstance(record, str) else record for record in records]
-    return "".join(f"{json.dumps(record, ensure_ascii=False)}\n" for record in records).encode()
-
-
-def put(path, content):
-    """Write bytes, or records as JSON Lines, locally or to S3."""
-    storage.write_bytes(storage.absolute(str(path)), content if isinstance(content, bytes) else jsonl(content))
-    return str(path)
 
 
 def config_of(**settings):

@@ -1,7 +1,9 @@
 """ChatHandler: ids are those of the whole rendered conversation, and labels cover what the assistant must produce."""
 
 import json
-from dataclasses import dataclass
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import pairwise
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedmill import storage
-from feedmill.corpus.chat.messages import Chat, ChatReader, called_functions
+from feedmill.corpus.chat.messages import Chat, ChatReader, called_functions, text_parts
 from feedmill.corpus.chat.spans import Renderer, Span, TurnShape, find_spans, unknown_spans
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.samples import SampleHandler, Samples
@@ -20,16 +22,23 @@ from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.errors import ConfigError
 from feedmill.manifest import library_versions
-from feedmill.rejects import RejectError
+from feedmill.rejects import Reject, RejectError
 
-QUOTED_ARGUMENTS = "samples_with_quoted_tool_arguments"
+QUOTED_ARGUMENTS, LOST_TEXT = "samples_with_quoted_tool_arguments", "samples_with_text_left_out"
+WARNINGS = {
+    QUOTED_ARGUMENTS: "Tool call arguments that are JSON text were quoted once more by the chat template, which "
+    "expects objects. Set parse_tool_arguments=true.",
+    LOST_TEXT: "The chat template leaves out or changes a message, the tools or the last answer's thought. "
+    "See which with feedmill preview; to train on it, name another template in chat_template_path.",
+}
+SAME_SIDES = Reject("same_sides", "both sides give the same tokens")
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str
     spans: list[Span]
-    has_quoted_arguments: bool
+    remarks: set[str]
 
     def segments(self) -> list[str]:
         """Untrained and trained text in turn."""
@@ -47,6 +56,23 @@ def _load_templates(config: TokenizeConfig, tokenizer: TokenizerSpec) -> dict[st
     if "default" not in tokenizer.chat_templates:
         raise ConfigError(f"{tokenizer.name} has no chat template. Name a Jinja file in chat_template_path.")
     return tokenizer.chat_templates
+
+
+def _loses_text(chat: Chat, text: str) -> bool:
+    """Thoughts before the last message do not count: templates remove them on purpose."""
+    wanted = [
+        str(tool.get("function", tool).get("name", ""))
+        for tool in chat.tools or []
+        if isinstance(tool.get("function", tool), dict)
+    ]
+    for message in chat.messages:
+        for part in text_parts(message):
+            pieces = re.split("</?think>", part)
+            wanted += pieces if message is chat.messages[-1] or message["role"] != "assistant" else pieces[-1:]
+    # A template may write a tool's result as JSON.
+    return any(
+        each not in text and json.dumps(each, ensure_ascii=False)[1:-1] not in text for each in map(str.strip, wanted)
+    )
 
 
 def _trained_by_offsets(rendered: Rendered, encoder: Encoder) -> Flags:
@@ -87,7 +113,7 @@ class Chats(SampleHandler):
     def _shape_of(self, name: str) -> TurnShape:
         tools: dict[str, Any] = {"tools": []} if name == "tool_use" else {}
         render = Renderer({"default": self._render.templates[name]}, tools | self._render.variables)
-        return TurnShape(render, self._special_tokens)
+        return TurnShape(render, self._special_tokens, render.variables.get("eos_token", ""))
 
     def recipe(self) -> dict[str, Any]:
         return {
@@ -106,12 +132,12 @@ class Chats(SampleHandler):
                 "The chat template writes today's date, so each day gives other bytes and reuses nothing. "
                 "If it takes date_string, fix that in chat_template_kwargs."
             )
-        if counts.get(QUOTED_ARGUMENTS):
-            warnings.append(
-                "Tool call arguments that are JSON text were quoted once more by the chat template, which expects "
-                "objects. Set parse_tool_arguments=true."
-            )
-        return warnings
+        templates = " ".join(self._render.templates.values())
+        if unused := [name for name in self._config.chat_template_kwargs or {} if name not in templates]:
+            warnings.append(f"The chat template has no variable {unused[0]}. Check chat_template_kwargs.")
+        return warnings + [
+            f"{text} (Samples: {counts[name]:,}.)" for name, text in WARNINGS.items() if counts.get(name)
+        ]
 
     def prepare(self, record: Record) -> list[Rendered]:
         chats = self._reader.preference(record) if self._is_preference else self._reader.supervised(record)
@@ -125,17 +151,22 @@ class Chats(SampleHandler):
         if not answers:
             raise RejectError("no_trained_token", "it has no assistant message to train")
         shape = (self._shapes.get("tool_use") if chat.tools else None) or self._shapes["default"]
+        if not shape.takes_parts:
+            joined = [
+                each | {"content": "\n".join(text_parts(each))} if "content" in each else each for each in messages
+            ]
+            chat = replace(chat, messages=joined)
         text, spans = find_spans(chat, answers, self._render, shape)
-        has_quoted_arguments = False
+        remarks = {LOST_TEXT} if _loses_text(chat, text) else set()
         for at, (start, end) in zip(answers, spans, strict=True):
-            for function in called_functions(messages[at]):
-                if function["name"] not in text[start:end]:
-                    raise RejectError(
-                        "template_error", f"the chat template leaves out the tool call of message {at + 1}"
-                    )
-                if isinstance(arguments := function.get("arguments"), str):
-                    has_quoted_arguments |= json.dumps(arguments, ensure_ascii=False) in text[start:end]
-        return Rendered(text, spans, has_quoted_arguments)
+            functions = called_functions(messages[at])
+            for name, calls in Counter(function["name"] for function in functions).items():
+                if text.count(name, start, end) < calls:
+                    raise RejectError("template_error", f"the chat template leaves out a tool call of message {at + 1}")
+            for arguments in (function.get("arguments") for function in functions):
+                if isinstance(arguments, str) and json.dumps(arguments, ensure_ascii=False) in text[start:end]:
+                    remarks.add(QUOTED_ARGUMENTS)
+        return Rendered(text, spans, remarks)
 
     def _encode_side(self, chats: list[Rendered], key_start: str, encoder: Encoder, batch: Samples) -> None:
         ids = encoder.encode([chat.text for chat in chats])
@@ -156,8 +187,10 @@ class Chats(SampleHandler):
         batch.keys[f"{key_start}labels"] = Ragged(np.where(is_trained, ids.ids, np.int32(IGNORED)), ids.lengths)
 
     def _encode_samples(self, samples: list[list[Rendered]], encoder: Encoder) -> Samples:
-        is_quoted = np.array([any(chat.has_quoted_arguments for chat in sample) for sample in samples], bool)
-        batch = Samples({}, counts={QUOTED_ARGUMENTS: is_quoted})
+        remarks = [set().union(*(chat.remarks for chat in sample)) for sample in samples]
+        batch = Samples({}, counts={name: np.array([name in each for each in remarks], bool) for name in WARNINGS})
         for side, key_start in enumerate(["chosen_", "rejected_"] if self._is_preference else [""]):
             self._encode_side([sample[side] for sample in samples], key_start, encoder, batch)
+        if self._is_preference:
+            batch.reject(np.array([chosen.text == rejected.text for chosen, rejected in samples], bool), SAME_SIDES)
         return batch

@@ -40,6 +40,19 @@ def _from_sharegpt(turn: Message) -> Message:
     return message
 
 
+def text_parts(message: Message) -> list[str]:
+    """A message's content, which may be a list of parts."""
+    content = message.get("content", "")
+    texts = (
+        [part.get("text") if isinstance(part, dict) else None for part in content]
+        if isinstance(content, list)
+        else [content]
+    )
+    if not all(isinstance(text, str) for text in texts):
+        raise RejectError("not_text", "a message holds something other than text, such as an image")
+    return [str(text) for text in texts]
+
+
 def called_functions(message: Message) -> list[dict[str, Any]]:
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
@@ -60,7 +73,8 @@ class ChatReader:
     @property
     def fields(self) -> Fields:
         names = filter(None, [*self.conversation_fields, *self.answer_fields, *self._names.values()])
-        return Fields({}, tuple(names), {name: f"map_keys.{role}" for role, name in self._mapped.items() if name})
+        expected = {name: f"map_keys.{role}" for role, name in self._mapped.items() if name}
+        return Fields({}, tuple(names), expected, drops_nulls=True)
 
     def _message(self, turn: object, field: str) -> Message:
         if not isinstance(turn, dict):
@@ -125,12 +139,9 @@ class ChatReader:
                 (at for at, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1
             )
             prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
-            stated = record.get(self._names["prompt"])
-            if (
-                isinstance(stated, list)
-                and (before := self._messages(record, self._names["prompt"])) != prompt[: len(stated)]
-            ):
-                prompt = before + prompt
+            if isinstance(record.get(self._names["prompt"]), list):
+                stated = self._messages(record, self._names["prompt"])
+                prompt = prompt if all(message in prompt for message in stated) else stated + prompt
         else:
             prompt = self._messages(record, self._names["prompt"], "user") or self._conversation(record)
         if not prompt or any(side[0]["role"] != "assistant" for side in sides):

@@ -10,6 +10,7 @@ of prefixes go wrong when a template rewrites earlier turns. So each end of a sp
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -51,8 +52,9 @@ class Renderer:
 class TurnShape:
     """What a template puts around an answer, learned from a made-up conversation."""
 
-    def __init__(self, render: Renderer, special_tokens: list[str]) -> None:
-        question, answer = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+    def __init__(self, render: Renderer, special_tokens: list[str], eos: str) -> None:
+        question: Message = {"role": "user", "content": "q"}
+        answer = {"role": "assistant", "content": "a"}
         try:
             asked, prompted = render([question]), render([question], add_generation_prompt=True)
             before_last, found, after_last = render([question, STAND_IN_MESSAGE]).partition(STAND_IN)
@@ -60,14 +62,18 @@ class TurnShape:
             raise ConfigError(
                 f"Even for one question and one answer, {error.reject.detail}. Check the template."
             ) from error
-        try:
-            before_earlier = render([question, STAND_IN_MESSAGE, question, answer]).partition(STAND_IN)[0]
-        except RejectError:
-            before_earlier = before_last
+        before_earlier, after_earlier, self.takes_parts = before_last, after_last, False
+        with suppress(RejectError):
+            before_earlier, _, after_earlier = render([question, STAND_IN_MESSAGE, question, answer]).partition(
+                STAND_IN
+            )
+        with suppress(RejectError):
+            self.takes_parts = render([question | {"content": [{"type": "text", "text": "q"}]}]) == asked
         if not found or not after_last:
             what = "marks no end of" if found else "does not show"
             raise ConfigError(
-                f"The chat template {what} the last answer, so it cannot be trained. Set chat_template_path."
+                f"The chat template {what} the last answer, so the model could not learn it. "
+                "In chat_template_path, name a copy that writes the answer and then the token at which the model stops."
             )
 
         turn_start = len(os.path.commonprefix([asked, prompted, before_last]))
@@ -86,6 +92,8 @@ class TurnShape:
         self.special = re.compile("|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True))) or "(?!)")
         stop = self.special.search(after_last)
         self.closing = after_last[: stop.end()] if stop else after_last.rstrip() or after_last
+        if after_last.startswith(self.closing + eos) and after_earlier.startswith(self.closing + eos):
+            self.closing += eos
         self.trailer = after_last[len(self.closing) :]
         self._endings = (self.closing, *special_tokens)
 

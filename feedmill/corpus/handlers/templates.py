@@ -22,6 +22,10 @@ Turn = tuple[str, str]
 """What the user says, and what the assistant answers."""
 
 
+def _joined(text: object) -> object:
+    return "".join(text) if isinstance(text, list) and all(isinstance(part, str) for part in text) else text
+
+
 class NamedToken(BaseModel):
     token: str
 
@@ -43,7 +47,7 @@ class Template(BaseModel):
     format_user: Format = Format(slots=[CONTENT])
     format_assistant: Format | None = None
     format_separator: Format = Format()
-    default_system: Annotated[str, BeforeValidator(lambda text: "".join(text) if isinstance(text, list) else text)] = ""
+    default_system: Annotated[str, BeforeValidator(_joined)] = ""
     stop_words: list[str] = []
     replace_eos: bool = False
     efficient_eos: bool = False

@@ -4,13 +4,23 @@ import json
 import re
 from contextlib import suppress
 
-from feedmill import storage
 from feedmill.corpus.readers import json_rows, table_rows
-from feedmill.corpus.readers.rows import NOT_UTF8, Fields, RowReader
+from feedmill.corpus.readers.rows import Fields, RowReader
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of, extension_of
+from feedmill.rejects import NOT_UTF8
 from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, SubsetReader, cut_csv, cut_lines, cut_parquet, decompressed, whole_file
+from feedmill.subsets import (
+    HEAD_BYTES,
+    QuoteTracker,
+    Subset,
+    SubsetReader,
+    cut_csv,
+    cut_lines,
+    cut_parquet,
+    read_head,
+    whole_file,
+)
 
 # In a folder with equally many files of two kinds, the earlier kind is read.
 FORMATS = {
@@ -24,18 +34,11 @@ FORMATS = {
     "txt": "text",
 }
 NEVER_JSON_LINES = ("xz", "lz4", "zip", "7z", "tar", "tgz", "py")
-HEAD_BYTES = 2**16
 _ARRAY_START = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*[]{]")
 
 
-def _head(uri: str) -> bytes:
-    """The file's first bytes, up to a line end if one is near."""
-    with storage.open_file(uri) as file, decompressed(uri, file) as stream:
-        return stream.read(HEAD_BYTES) + stream.readline(16 * HEAD_BYTES)
-
-
 def _check_text(uri: str, stated: str) -> None:
-    first_line = _head(uri).partition(b"\n")[0]
+    first_line = read_head(uri).partition(b"\n")[0]
     if b"\0" in first_line:
         raise InputError(f"{uri}: {NOT_UTF8.detail}. {NOT_UTF8.fix}.")
     with suppress(ValueError, RecursionError):
@@ -58,17 +61,17 @@ def cut_file(file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unk
     if kind == "arrow":
         return whole_file(file, {"format": kind, "unit": "row"})
     if kind in ("csv", "tsv"):
-        header, delimiter = table_rows.find_csv_header(_head(file.uri), file.uri, fields)
+        header, delimiter = table_rows.find_csv_header(read_head(file.uri), file.uri, fields)
         # Tab-separated files are written both with and without quoting.
         quotes = "text" if kind == "tsv" else "unsure" if delimiter == "\t" and stated == "auto" else "quote"
         layout = {"format": "csv", "header": header, "delimiter": delimiter, "quotes": quotes}
         if kind == "tsv":
             return cut_lines(file, max(subset_bytes, HEAD_BYTES), layout)
-        return cut_csv(file, subset_bytes, layout, delimiter)
+        return cut_csv(file, subset_bytes, layout, QuoteTracker(delimiter))
     if kind == "text":
         _check_text(file.uri, stated)
         fields.columns_of(file.uri, ["text"])
-    elif _ARRAY_START.match(_head(file.uri)):
+    elif _ARRAY_START.match(read_head(file.uri)):
         return whole_file(file, {"format": "json_array", "unit": "record"})
     return cut_lines(file, subset_bytes, {"format": kind})
 

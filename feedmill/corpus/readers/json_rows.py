@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 import orjson
 
-from feedmill.corpus.readers.rows import NOT_UTF8, Fields, Record, RowReader
+from feedmill.corpus.readers.rows import Fields, Record, RowReader
 from feedmill.errors import InputError
-from feedmill.rejects import MALFORMED, Reject
+from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 
 ARRAY_CHUNK_CHARACTERS = 2**20
 # A cut inside a literal, number or escape makes the parser fail no further than this from the end.

@@ -7,15 +7,13 @@ from typing import Any
 
 from feedmill.errors import InputError
 from feedmill.inputs import name_some
-from feedmill.rejects import MALFORMED, Reject
+from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 
 Record = dict[str, Any]
 Row = tuple[int, Record | Reject, int]
 """A record's line number within its subset, the record or why it cannot be read, and its rough size in bytes."""
 RowReader = Generator[Row, None, int]
 """Yields a subset's rows, then returns how many lines it had."""
-
-NOT_UTF8 = Reject(MALFORMED, "the text is not valid UTF-8", "Save the file as UTF-8")
 
 
 def no_field(name: str, present: Iterable[str]) -> str:
@@ -34,6 +32,8 @@ class Fields:
     """Optional fields that at least one record must have, each with its setting."""
     as_written: bool = False
     """Whether JSON numbers come as their text, and an empty CSV cell as null."""
+    drops_nulls: bool = False
+    """Whether to leave out the null fields of Parquet and Arrow structs, which have the keys of all rows."""
 
     @property
     def names(self) -> list[str]:

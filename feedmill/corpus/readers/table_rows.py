@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from feedmill import progress, storage
-from feedmill.corpus.readers.rows import NOT_UTF8, Fields, Record, RowReader
+from feedmill.corpus.readers.rows import Fields, Record, RowReader
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of
-from feedmill.rejects import MALFORMED, Reject
-from feedmill.subsets import Subset, open_parquet, unreadable_as
+from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
+from feedmill.subsets import Subset, line_in_file, open_parquet, unreadable_as
 
 DELIMITERS = ",;\t|"
 ARROW_FILE_MAGIC = b"ARROW1"
@@ -61,11 +61,6 @@ def find_csv_header(head: bytes, uri: str, fields: Fields) -> tuple[list[str], s
     return headers[delimiter], delimiter
 
 
-def _line_at(subset: Subset, line_in_subset: int) -> int:
-    before = storage.read_blocks(subset.file.uri, 0, subset.start)
-    return line_in_subset + sum(block.count(b"\n") for block in before)
-
-
 def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
     header = subset.layout["header"]
     reader = _csv_reader(stream, subset)
@@ -77,7 +72,7 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
                 record: Record | Reject
                 if is_unsure and _could_be_several_rows(cells):
                     raise InputError(
-                        f"{subset.file.uri}, line {_line_at(subset, line)}: this may be one row with a quoted cell, "
+                        f"{subset.file.uri}, line {line_in_file(subset, line)}: this may be one quoted row, "
                         "or several with quotes in their text. Set input_format: csv means the first, tsv the second."
                     )
                 if len(cells) == len(header):
@@ -90,7 +85,7 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
             line, awaits_header = reader.line_num + 1, awaits_header and not cells
     except csv.Error as error:
         raise InputError(
-            f"{subset.file.uri}, line {_line_at(subset, line)}: broken quoting ({error}). "
+            f"{subset.file.uri}, line {line_in_file(subset, line)}: broken quoting ({error}). "
             "Close each quoted cell, and double the quotes inside it."
             + " If quotes are only text here, set input_format=tsv."
             * is_unsure
@@ -98,7 +93,13 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
     return int(reader.line_num)
 
 
-def _read_batches(batches: Iterable[Any], columns: list[str]) -> RowReader:
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _read_batches(batches: Iterable[Any], columns: list[str], fields: Fields) -> RowReader:
     number = 0
     for whole in batches:
         for start in range(0, whole.num_rows, BATCH_ROWS):
@@ -107,7 +108,7 @@ def _read_batches(batches: Iterable[Any], columns: list[str]) -> RowReader:
             size_bytes = batch.nbytes // batch.num_rows
             for record in batch.to_pylist():
                 number += 1
-                yield number, record, size_bytes
+                yield number, record | _without_nulls(record) if fields.drops_nulls else record, size_bytes
     return number
 
 
@@ -116,7 +117,7 @@ def read_parquet(subset: Subset, fields: Fields) -> RowReader:
         columns = fields.columns_of(subset.file.uri, parquet.schema_arrow.names)
         groups = list(range(subset.start, subset.end))
         batches = parquet.iter_batches(BATCH_ROWS, groups, columns, use_threads=False)
-        return (yield from _read_batches(batches, columns))
+        return (yield from _read_batches(batches, columns, fields))
 
 
 def read_arrow(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
@@ -128,6 +129,6 @@ def read_arrow(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
             with io.BytesIO(stream.read()) if compression_of(uri) else storage.open_file(uri) as file:
                 table = pyarrow.ipc.open_file(file)
                 batches = map(table.get_batch, range(table.num_record_batches))
-                return (yield from _read_batches(batches, fields.columns_of(uri, table.schema.names)))
+                return (yield from _read_batches(batches, fields.columns_of(uri, table.schema.names), fields))
         reader = pyarrow.ipc.open_stream(stream)
-        return (yield from _read_batches(reader, fields.columns_of(uri, reader.schema.names)))
+        return (yield from _read_batches(reader, fields.columns_of(uri, reader.schema.names), fields))

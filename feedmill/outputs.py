@@ -1,0 +1,97 @@
+"""Where an output and its side files lie."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from feedmill import storage
+from feedmill.manifest import DamagedRecordError, Report, read_stored
+
+MANIFEST_SUFFIX, JOURNAL_SUFFIX, REJECTS_SUFFIX = ".manifest.json", ".journal.json", ".rejects.jsonl"
+HIDDEN_FOLDER = ".feedmill"
+WORK_ENTRIES = ("subsets", "encoded", "tokenizer", "work-lock", "rejects-of-failed-run.jsonl")
+_SIDE_FILE = re.compile(r"(.+)\.[a-z]+\.jsonl?")
+
+
+@dataclass(frozen=True)
+class Output:
+    """The files in `folder` that one job writes under `name`."""
+
+    folder: str
+    name: str
+    work_dir: str | None = None
+
+    @classmethod
+    def at_prefix(cls, prefix: str, work_dir: str | None = None) -> Self:
+        return cls(storage.parent(prefix), storage.name(prefix), work_dir)
+
+    @property
+    def prefix(self) -> str:
+        return self.uri(self.name)
+
+    @property
+    def manifest_uri(self) -> str:
+        return self.prefix + MANIFEST_SUFFIX
+
+    @property
+    def journal_uri(self) -> str:
+        return self.prefix + JOURNAL_SUFFIX
+
+    @property
+    def rejects_path(self) -> str:
+        return self.name + REJECTS_SUFFIX
+
+    @property
+    def control_folder(self) -> str:
+        """Holds the lock and the unfinished files, which must lie on the output's own storage."""
+        return storage.join(self.folder, HIDDEN_FOLDER, self.name)
+
+    @property
+    def staging_folder(self) -> str:
+        return storage.join(self.control_folder, "staging")
+
+    @property
+    def work_folder(self) -> str:
+        return storage.join(self.work_dir, self.name) if self.work_dir else self.control_folder
+
+    def uri(self, path: str) -> str:
+        return storage.join(self.folder, path)
+
+    def scratch_uri(self, path: str) -> str:
+        return storage.join(self.staging_folder, f"{path}.part")
+
+    def is_ours(self, uri: str) -> bool:
+        """Whether a file that could pass for input was written by feedmill, for this output or a neighbour."""
+        if any(f"{uri}/".startswith(storage.join(self.work_folder, entry, "")) for entry in WORK_ENTRIES):
+            return True
+        if uri == self.journal_uri or (uri.startswith(self.prefix) and uri.endswith((".bin", ".idx"))):
+            return True
+        side_file = _SIDE_FILE.fullmatch(uri)
+        with suppress(DamagedRecordError):
+            if side_file and (manifest := (owner := Output.at_prefix(side_file[1])).read_manifest()):
+                return uri in (owner.manifest_uri, *(owner.uri(file.path) for file in manifest.outputs))
+        return False
+
+    def read_manifest(self) -> Report | None:
+        manifest = read_stored(self.manifest_uri, Report)
+        if manifest and manifest.name != self.name:
+            raise DamagedRecordError(f"{self.manifest_uri} is a copy that describes {manifest.name}. Remove it.")
+        return manifest
+
+
+def outputs_in(folder: str) -> list[Output]:
+    """The outputs that have a manifest or an open journal in `folder`."""
+    uris = [file.uri for file in storage.list_folder(folder).files]
+    suffixes = (MANIFEST_SUFFIX, JOURNAL_SUFFIX)
+    prefixes = {uri.removesuffix(suffix) for uri in uris for suffix in suffixes if uri.endswith(suffix)}
+    return [Output.at_prefix(prefix) for prefix in sorted(prefixes)]
+
+
+def outputs_near(uris: Collection[str]) -> list[Output]:
+    """The outputs that, going by their prefix, any of these files could be part of."""
+    outputs = [output for folder in sorted(set(map(storage.parent, uris))) for output in outputs_in(folder)]
+    return [
+        output for output in outputs if any(uri.startswith((f"{output.prefix}_", f"{output.prefix}.")) for uri in uris)
+    ]

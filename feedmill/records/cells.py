@@ -1,0 +1,165 @@
+"""From a column's cells to keys and numbers. Only the distinct texts are worked on, and rows point to them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from feedmill.inputs import name_some
+from feedmill.records.recipe import Column
+
+Array = NDArray[Any]
+
+MISSING = ""
+"""The key of the missing value."""
+PADDING = -1
+"""The code of a place in a multi column that has no value."""
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+INTEGER = r"^[+-]?\d{1,18}(\.0*)?$"
+HEX = r"^[0-9a-fA-F]{1,16}$"
+
+
+def _flags(array: Any) -> Array:
+    return np.asarray(array.to_numpy(zero_copy_only=False), bool)
+
+
+@dataclass
+class Texts:
+    """Cells as their distinct texts, trimmed, with every way to say "missing" made empty."""
+
+    distinct: Any
+    codes: Array
+
+    @classmethod
+    def of(cls, cells: Any, missing: list[str]) -> "Texts":
+        encoded = cells if pa.types.is_dictionary(cells.type) else cells.fill_null(MISSING).dictionary_encode()
+        distinct = pc.utf8_trim_whitespace(encoded.dictionary)
+        if missing:
+            distinct = pc.if_else(pc.is_in(distinct, pa.array([text.strip() for text in missing])), MISSING, distinct)
+        return cls(distinct, encoded.indices.to_numpy())
+
+    @property
+    def is_missing(self) -> Array:
+        return _flags(pc.equal(self.distinct, MISSING))
+
+
+@dataclass
+class Converted:
+    values: Array
+    """For each row: a number, a code into `keys`, or for a multi column a row of codes."""
+    is_empty: Array
+    keys: Any = None
+    problems: dict[int, str] = field(default_factory=dict)
+    """By row."""
+    truncated: Array | None = None
+
+
+def _problems(texts: Texts, is_bad: Array, why: str, rows: Array | None = None) -> dict[int, str]:
+    """`rows` has each cell's row, where that is not its position."""
+    if not is_bad.any():
+        return {}
+    places = np.flatnonzero(is_bad[texts.codes])
+    found = texts.distinct.take(texts.codes[places]).to_pylist()
+    owners = places if rows is None else rows[places]
+    return {
+        row: f"is {text!r:.80}, {why}" if text else "is missing"
+        for row, text in zip(owners.tolist(), found, strict=True)
+    }
+
+
+def _parse(distinct: Any, pattern: str, kind: Any, tidy: str) -> tuple[Any, Any]:
+    """The texts that match as numbers, the others as 0, and which matched. What matches `tidy` is cut out first."""
+    matches = pc.match_substring_regex(distinct, pattern)
+    return pc.replace_substring_regex(pc.if_else(matches, distinct, "0"), tidy, "").cast(kind), matches
+
+
+def _as_integers(distinct: Any) -> tuple[Any, Any]:
+    return _parse(distinct, INTEGER, pa.int64(), r"^\+|\.0*$")
+
+
+def _as_floats(distinct: Any) -> tuple[Array, Array]:
+    numbers, matches = _parse(distinct, NUMBER, pa.float64(), r"^\+")
+    return numbers.to_numpy(), _flags(matches)
+
+
+def _tidy_integers(distinct: Any) -> Any:
+    numbers, matches = _as_integers(distinct)
+    return pc.if_else(matches, numbers.cast(pa.string()), distinct)
+
+
+def _as_keys(texts: Texts, column: Column, rows: Array | None = None) -> tuple[Any, dict[int, str]]:
+    if column.key != "hex":
+        return _tidy_integers(texts.distinct) if column.key == "integer" else texts.distinct, {}
+    matches = pc.match_substring_regex(texts.distinct, HEX)
+    numbers = (
+        pc.binary_join_element_wise("0x", pc.if_else(matches, texts.distinct, "0"), "").cast(pa.uint64()).to_numpy()
+    )
+    keys = pa.array(numbers % np.uint64(column.modulo) if column.modulo else numbers).cast(pa.string())
+    problems = _problems(texts, ~_flags(matches) & ~texts.is_missing, "not a hexadecimal number", rows)
+    return pc.if_else(matches, keys, MISSING), problems
+
+
+def _convert_multi(cells: Any, column: Column, missing: list[str]) -> Converted:
+    assert column.length
+    lists = cells if pa.types.is_list(cells.type) else pc.split_pattern(cells.cast(pa.string()), column.separator)
+    texts, rows = Texts.of(pc.list_flatten(lists), missing), pc.list_parent_indices(lists).to_numpy()
+    keys, problems = _as_keys(texts, column, rows)
+    is_value = ~texts.is_missing[texts.codes]
+    codes, rows = texts.codes[is_value], rows[is_value]
+    counts = np.bincount(rows, minlength=len(cells))
+    places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    values, fits = np.full((len(cells), column.length), PADDING, np.int32), places < column.length
+    values[rows[fits], places[fits]] = codes[fits]
+    if not column.truncate:
+        why = f"values, but its length is {column.length} (raise it, or set truncate)"
+        problems |= {row: f"has {counts[row]} {why}" for row in np.flatnonzero(counts > column.length).tolist()}
+    return Converted(values, counts == 0, keys, problems, counts > column.length)
+
+
+def _fits_float32(numbers: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(np.isfinite(numbers.astype(np.float32)))
+
+
+def _convert_dense(texts: Texts, column: Column) -> Converted:
+    (numbers, is_number), is_missing = _as_floats(texts.distinct), texts.is_missing
+    numbers = np.where(is_missing, column.fill, numbers)
+    with np.errstate(all="ignore"):
+        numbers = numbers + column.shift if column.shift else numbers  # adding 0 would turn -0 into 0
+        numbers = np.log(numbers) if column.log else numbers
+    why = "which has no logarithm (set shift or fill)" if column.log else "too large for float32"
+    problems = _problems(texts, ~_fits_float32(numbers), why)
+    problems |= _problems(texts, ~is_number & ~is_missing, "not a number (if it means none, list it in missing)")
+    with np.errstate(all="ignore"):
+        stored = numbers if column.has_slot else numbers.astype(np.float32)
+    return Converted(stored[texts.codes], is_missing[texts.codes], problems=problems)
+
+
+def _convert_label(texts: Texts, column: Column) -> Converted:
+    if column.values is not None:
+        allowed = _tidy_integers(pa.array([text.strip() for text in column.values], pa.string()))
+        places = pc.index_in(_tidy_integers(texts.distinct), allowed).fill_null(-1).to_numpy()
+        numbers, is_good = np.array([*column.values.values(), 0])[places], places >= 0
+        why = f"not one of {name_some(list(map(repr, column.values)))}"
+    elif column.type == "int64":
+        integers, matches = _as_integers(texts.distinct)
+        numbers, is_good, why = integers.to_numpy(), _flags(matches), "not a whole number (see values and type)"
+    else:
+        numbers, is_number = _as_floats(texts.distinct)
+        is_good, why = is_number & _fits_float32(numbers), "not a number"
+    values = np.where(is_good, numbers, 0).astype(column.type)[texts.codes]
+    return Converted(values, texts.is_missing[texts.codes], problems=_problems(texts, ~is_good, why))
+
+
+def convert(cells: Any, column: Column, recipe_missing: list[str]) -> Converted:
+    missing = recipe_missing + column.missing
+    if column.role == "multi":
+        return _convert_multi(cells, column, missing)
+    texts = Texts.of(cells, missing)
+    if column.role == "categorical":
+        keys, problems = _as_keys(texts, column)
+        return Converted(texts.codes, texts.is_missing[texts.codes], keys, problems)
+    return _convert_dense(texts, column) if column.role == "dense" else _convert_label(texts, column)

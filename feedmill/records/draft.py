@@ -1,0 +1,110 @@
+"""A first draft of a recipe, guessed from a table's first rows. Only here is anything guessed."""
+
+import csv
+import io
+import json
+import re
+from itertools import islice
+from typing import Any
+
+from feedmill import storage
+from feedmill.errors import InputError
+from feedmill.records.cells import NUMBER
+from feedmill.records.tables import as_text, first_rows, is_parquet
+from feedmill.subsets import decompressed, open_parquet
+
+SAMPLE_ROWS = 10_000
+USUAL_MARKERS = {"NA", "N/A", "NaN", "nan", "NULL", "null", "None", "?", "\\N"}
+LABEL_NAME = re.compile(r"(is_)?(label|target|y|class|click(ed)?|converted|purchased)\d*", re.IGNORECASE)
+ID_NAME = re.compile(r"(?i:(.*[_ ])?(id|code|zip))|.*[a-z](Id|ID)")
+YES = {"1", "true", "yes", "y", "t"}
+
+Cells = list[Any]
+
+
+def _is_number(cell: object) -> bool:
+    return isinstance(cell, str) and re.fullmatch(NUMBER, cell, re.ASCII) is not None
+
+
+def _sample_csv(uri: str) -> tuple[dict[str, Cells], bool]:
+    firsts = first_rows(uri)
+    delimiter = max(firsts, key=lambda each: len(firsts[each]))
+    with storage.open_file(uri) as file, decompressed(uri, file) as stream:
+        text = io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="")
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+        rows = [
+            [cell.strip() for cell in row] for row in islice(reader, SAMPLE_ROWS) if len(row) == len(firsts[delimiter])
+        ]
+    if not any(rows):
+        raise InputError(f"{uri} has no row to draft a recipe from.")
+    columns = list(zip(*rows, strict=True))
+    has_header = not any(_is_number(first) or first in rest for first, *rest in columns) and len(set(rows[0])) == len(
+        columns
+    )
+    if has_header:
+        return {first: rest for first, *rest in columns}, True
+    return {f"column_{number}": list(cells) for number, cells in enumerate(columns, 1)}, False
+
+
+def _sample_parquet(uri: str) -> dict[str, Cells]:
+    import pyarrow as pa
+
+    def cells(array: Any) -> Cells:
+        try:
+            return [cell or "" for cell in as_text(array).to_pylist()]
+        except pa.ArrowException:  # nothing that a recipe could use
+            return []
+
+    with open_parquet(uri) as parquet:
+        batch = next(parquet.iter_batches(SAMPLE_ROWS), None)
+        return {name: cells(batch[name]) if batch else [] for name in parquet.schema_arrow.names}
+
+
+def _quote(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_label(distinct: set[str]) -> str:
+    if all(re.fullmatch(r"-?\d+", cell) for cell in distinct):
+        return "label"
+    if all(map(_is_number, distinct)):
+        return "{role: label, type: float32}"
+    ordered = sorted(distinct, key=lambda cell: (cell.lower() in YES, cell))
+    return f"{{role: label, values: {_quote({cell: number for number, cell in enumerate(ordered)})}}}"
+
+
+def _guess(name: str, cells: Cells, is_label: bool) -> str:
+    present = [cell for cell in cells if cell]
+    if not present:
+        return "ignored"
+    if any(isinstance(cell, list) or "|" in cell for cell in present):
+        return f"{{role: multi, length: {max(len(c if isinstance(c, list) else c.split('|')) for c in present)}}}"
+    distinct = set(present)
+    if is_label:
+        return _as_label(distinct)
+    if len(distinct) == len(present) >= 100 and not any(map(_is_number, distinct)):
+        return "ignored"
+    numbers, markers = distinct - USUAL_MARKERS, sorted(distinct & USUAL_MARKERS)
+    is_code = ID_NAME.fullmatch(name) or any(re.match(r"0\d", cell) for cell in numbers)
+    if numbers and all(map(_is_number, numbers)) and not is_code:
+        return f"{{role: dense, missing: {_quote(markers)}}}" if markers else "dense"
+    return "categorical"
+
+
+def draft_recipe(uri: str) -> str:
+    columns, has_header = (_sample_parquet(uri), True) if is_parquet(uri) else _sample_csv(uri)
+    counts = {name: len({str(cell) for cell in cells if cell}) for name, cells in columns.items()}
+    names = list(columns)
+    labels = [name for name in names if LABEL_NAME.fullmatch(name)]
+    labels = labels or [name for name in (names[-1], names[0]) if counts[name] == 2][:1]
+    lines = [
+        "# A draft from the table's first rows. Check every role, and above all the label and its values.",
+        "# Roles: categorical, multi, dense, label, ignored.",
+        f"header: {_quote(has_header)}",
+        "columns:",
+    ]
+    for name, cells in columns.items():
+        key = name if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name.lower() != "null" else _quote(name)
+        example = next((f", such as {json.dumps(cell):.40}" for cell in cells if cell), "")
+        lines.append(f"  {key}: {_guess(name, cells, name in labels)}  # {counts[name]:,} distinct{example}")
+    return "\n".join(lines)

@@ -1,0 +1,158 @@
+"""The feature map: the id of every value, in one embedding table for all columns.
+
+It is one Parquet file, so that it can be replaced in one step. Its rows are `column`, `value` (null for the
+missing value), `id`, `count` and `is_hashed`. Its metadata has the layout, as JSON under `feedmill`.
+"""
+
+import io
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import xxhash
+
+from feedmill import storage
+from feedmill.config import Model
+from feedmill.errors import InputError
+from feedmill.manifest import FORMAT_VERSION, parse_stored
+from feedmill.records.cells import MISSING, Array
+from feedmill.records.config import MAP_FILE
+
+ENTRIES = pa.schema({"value": pa.large_string(), "id": pa.int64(), "count": pa.int64(), "is_hashed": pa.bool_()})
+NO_ID = -1
+
+
+class Slot(Model):
+    """A column's run of ids: those for unknown values, then one for padding, then its own values'."""
+
+    column: str
+    offset: int
+    size: int
+    unknown_ids: int = 0
+    padding_id: int | None = None
+    values: int = 0
+    """How many values have an id of their own, also those that `extend` put after the last slot."""
+    edges: list[float] | None = None
+    """A number's id is the offset plus the count of edges that it has reached."""
+    is_tolerant: bool = False
+    """Whether a number within rounding of an edge has reached it."""
+
+    @property
+    def first_value_id(self) -> int:
+        return self.offset + self.unknown_ids + (self.padding_id is not None)
+
+    def bucket_ids(self, numbers: Array) -> Array:
+        assert self.edges is not None
+        reach = numbers + (1e-8 + 1e-5 * np.abs(numbers)) if self.is_tolerant else numbers
+        return self.offset + np.searchsorted(self.edges, reach, side="right")
+
+
+class Layout(Model):
+    format_version: int = FORMAT_VERSION
+    id_rules: dict[str, Any]
+    slots: dict[str, Slot]
+    table_size: int
+    """The rows that the embedding table needs."""
+    overflow_ids: tuple[int, int] | None = None
+    """The range that values past `max_ids` are hashed to, if their column has no buckets of its own."""
+
+
+def hash_into(keys: Any, first_id: int, count: int, column: str) -> Array:
+    if count == 1:
+        return np.full(len(keys), first_id)
+    texts = pc.binary_join_element_wise(f"{column}\0", keys.cast(pa.string()), "").cast(pa.binary()).to_pylist()
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64, len(texts))
+    return first_id + (hashes % np.uint64(count)).astype(np.int64)
+
+
+def places_in(keys: Any, known: Any) -> Array:
+    """Each key's place among the known ones, or NO_ID."""
+    return np.asarray(pc.index_in(keys, known).fill_null(NO_ID))
+
+
+def locate(path: str) -> str:
+    uri = storage.absolute(path)
+    return uri if storage.stat(uri) else storage.join(uri, MAP_FILE)
+
+
+@dataclass(frozen=True)
+class FeatureMap:
+    layout: Layout
+    entries: dict[str, Any]
+    """For each categorical column, an Arrow table of `ENTRIES` in the order in which ids were given."""
+
+    def look_up(self, column: str, keys: Any) -> tuple[Array, Array]:
+        """Each key's id, or NO_ID if there is none for it; and whether that id is the key's own."""
+        slot, entries = self.layout.slots[column], self.entries[column]
+        places = places_in(keys, entries["value"].combine_chunks())
+        ids, is_unknown = np.append(entries["id"], NO_ID)[places], places == NO_ID
+        if slot.unknown_ids and is_unknown.any():
+            ids[is_unknown] = hash_into(keys.filter(is_unknown), slot.offset, slot.unknown_ids, column)
+        return ids, ~np.append(entries["is_hashed"], True)[places]
+
+    def id_of(self, column: str, value: str | None) -> int | None:
+        """The id that records have for a value, given as the map lists it."""
+        (number,), _ = self.look_up(column, pa.array([value or MISSING], pa.large_string()))
+        return None if number == NO_ID else int(number)
+
+    def value_of(self, number: int) -> tuple[str, str | None]:
+        """The column and the value of an id. What is no value is described in angle brackets."""
+        for column, entries in self.entries.items():
+            found = entries.filter((pc.field("id") == number) & ~pc.field("is_hashed"))
+            if found.num_rows:
+                return column, found["value"][0].as_py() or None
+        for slot in self.layout.slots.values():
+            if 0 <= (local := number - slot.offset) < slot.size:
+                if slot.edges is not None:
+                    low, high = [-np.inf, *slot.edges, np.inf][local : local + 2]
+                    return slot.column, f"<from {low:g} to {high:g}>"
+                what = "unknown" if local < slot.unknown_ids else "padding" if number == slot.padding_id else "unused"
+                return slot.column, f"<{what}>"
+        if self.layout.overflow_ids and number in range(*self.layout.overflow_ids):
+            return "", "<past max_ids>"
+        raise KeyError(number)
+
+    def contains(self, other: Self) -> bool:
+        """Whether every id of the other map means the same here."""
+        fixed = {"slots": {"__all__": {"values"}}, "table_size": True, "overflow_ids": True}
+        return self.layout.model_dump(exclude=fixed) == other.layout.model_dump(exclude=fixed) and all(  # type: ignore[arg-type]
+            self.entries[column].select(["value", "id"]).slice(0, len(theirs)).equals(theirs.select(["value", "id"]))
+            for column, theirs in other.entries.items()
+        )
+
+    def to_bytes(self) -> bytes:
+        schema = ENTRIES.insert(0, pa.field("column", pa.string())).with_metadata(
+            {"feedmill": self.layout.model_dump_json()}
+        )
+        sink = io.BytesIO()
+        with pq.ParquetWriter(
+            sink, schema, use_dictionary=["column"], compression="zstd", write_page_checksum=True
+        ) as writer:
+            for column, entries in self.entries.items():
+                values = pc.if_else(pc.equal(entries["value"], MISSING), None, entries["value"])
+                table = entries.set_column(0, "value", values).add_column(0, "column", pa.repeat(column, len(entries)))
+                writer.write_table(table.combine_chunks())
+        return sink.getvalue()
+
+    @classmethod
+    def read(cls, uri: str) -> Self:
+        data = storage.read_bytes(uri)
+        try:
+            table = pq.ParquetFile(
+                pa.py_buffer(data), page_checksum_verification=True, read_dictionary=["column"]
+            ).read()
+            layout = parse_stored(table.schema.metadata[b"feedmill"], uri, Layout)
+            entries = {}
+            for column, slot in layout.slots.items():
+                if slot.edges is None:
+                    rows = table.filter(pc.field("column") == column).select(ENTRIES.names).replace_schema_metadata()
+                    entries[column] = rows.set_column(0, "value", rows["value"].fill_null(MISSING))
+        except (pa.ArrowException, OSError, LookupError, TypeError, json.JSONDecodeError) as error:
+            raise InputError(
+                f"{uri} is damaged, or is not a feature map. Restore it: without it, ids would move."
+            ) from error
+        return cls(layout, entries)

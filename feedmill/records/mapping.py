@@ -1,0 +1,149 @@
+"""The step between scanning and writing: choose the feature map, and look up the ids of every chunk in it.
+
+Each chunk's ids become a small work file. So writers never load the map, and a chunk is written again only if
+one of its own ids has changed.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from feedmill import progress, storage
+from feedmill.errors import ConfigError, InputError
+from feedmill.hashing import content_hasher, hash_blocks
+from feedmill.receipts import Receipt, Stage, Tally
+from feedmill.records import numbering
+from feedmill.records.cells import Array
+from feedmill.records.config import MAP_FILE, RecordsConfig
+from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, locate
+from feedmill.records.recipe import Recipe
+from feedmill.records.scan import StoredChunk, pack_arrays
+
+Mode = Literal["fit", "extend", "frozen"]
+DATA_ROLE = "data"
+
+
+@dataclass(frozen=True)
+class Mapping:
+    mode: Mode
+    layout: Layout
+    map_receipt: Receipt
+    ids: list[Receipt]
+    """For each chunk."""
+    new_ids: int
+    cells_without_own_id: dict[str, int]
+    """By column: the cells that went to an unknown id or a hash bucket."""
+    is_unchanged: bool
+    warnings: list[str]
+
+
+def _read_map(uri: str, recipe: Recipe) -> FeatureMap:
+    feature_map = FeatureMap.read(uri)
+    theirs, ours = feature_map.layout.id_rules, recipe.id_rules
+    if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
+        raise ConfigError(
+            f'{uri} was made by another recipe: they differ in column "{differing[0]}". Use that recipe, or another '
+            "output; map_mode=fit numbers all values anew, which makes trained embeddings useless."
+        )
+    return feature_map
+
+
+def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
+    """The map whose ids must stay."""
+    if config.map_mode == "fit":
+        return None
+    own_uri = config.target.uri(MAP_FILE)
+    own = _read_map(own_uri, recipe) if storage.stat(own_uri) else None
+    if config.feature_map and locate(config.feature_map) != own_uri:
+        named = _read_map(locate(config.feature_map), recipe)
+        if own is None or named.contains(own):
+            return named
+        # Extending the named map once more could renumber what the last run added to it.
+        if config.map_mode == "frozen" or not own.contains(named):
+            raise ConfigError(
+                f"{own_uri} has ids that {config.feature_map} lacks, and they would be lost. Choose another output."
+            )
+    elif own is None and (config.map_mode != "auto" or config.feature_map or config.target.read_manifest()):
+        raise InputError(
+            f"{own_uri} is missing. Restore it or name one in feature_map; map_mode=fit numbers all values anew."
+        )
+    return own
+
+
+def _store(stage: Stage, data: bytes, force: bool) -> Receipt:
+    key = stage.key(hash_blocks([data], content_hasher()))
+    if not force and (receipt := stage.find(key)):
+        return receipt
+    with stage.writing() as files:
+        files.put(DATA_ROLE, data)
+    return stage.save(key, files, Tally())
+
+
+def _in_batches(chunks: list[StoredChunk], least_keys: int) -> Iterator[list[tuple[StoredChunk, list[Any]]]]:
+    batch, keys = [], 0
+    for number, chunk in enumerate(chunks, 1):
+        progress.advance(0)
+        batch.append((chunk, chunk.read_keys()))
+        keys += sum(map(len, batch[-1][1]))
+        if keys >= least_keys or number == len(chunks):
+            yield batch
+            batch, keys = [], 0
+
+
+def _no_id(chunk: StoredChunk, recipe: Recipe, name: str, keys: Any, ids: Array) -> InputError:
+    code, (lines, columns) = int(np.argmax(ids == NO_ID)), chunk.read_rows(recipe)
+    line = lines[np.argwhere(columns[name] == code)[0][0]]
+    return InputError(
+        f'{chunk.source}, line {line}: column "{name}" is {keys[code].as_py()!r:.80}, which has no id in the map. '
+        "Use map_mode=extend, or a recipe with reserve_unknown or hash_buckets."
+    )
+
+
+def _look_up(
+    feature_map: FeatureMap, recipe: Recipe, chunks: list[StoredChunk], unowned: Counter[str]
+) -> Iterator[list[Array]]:
+    """For each chunk and column, the ids of its keys. Each look-up hashes the whole map, so it serves many chunks."""
+    least_keys = max(sum(map(len, feature_map.entries.values())) // 2, numbering.LEAST_KEYS_AT_ONCE)
+    for batch in _in_batches(chunks, least_keys):
+        by_chunk: list[list[Array]] = [[] for _ in batch]
+        for place, name in enumerate(recipe.categories):
+            tables = [key_tables[place] for _, key_tables in batch]
+            ids, is_own = feature_map.look_up(name, pa.concat_arrays([table["key"] for table in tables]))
+            unowned[name] += int(np.concatenate([table["count"] for table in tables])[~is_own].sum())
+            for at, part in enumerate(np.split(ids, np.cumsum(list(map(len, tables)))[:-1])):
+                if (part == NO_ID).any():
+                    raise _no_id(batch[at][0], recipe, name, tables[at]["key"], part)
+                by_chunk[at].append(part)
+        yield from by_chunk
+
+
+def build_mapping(
+    config: RecordsConfig, recipe: Recipe, train: list[StoredChunk], test: list[StoredChunk], stage: Stage
+) -> Mapping:
+    old, fitted = earlier_map(config, recipe), train + test if recipe.fit_on == "all" else train
+    mode: Mode = "fit" if old is None else "frozen" if config.map_mode == "frozen" else "extend"
+    if old is None:
+        feature_map = numbering.fit(recipe, numbering.count_values(fitted, recipe), fitted, config.max_ids)
+    elif mode == "extend":
+        feature_map = numbering.extend(old, recipe, numbering.count_values(fitted, recipe), config.max_ids)
+    else:
+        feature_map = old
+    new_ids = sum(
+        slot.values - (old.layout.slots[name].values if old else 0) for name, slot in feature_map.layout.slots.items()
+    )
+    late = sum(int(np.sum(entries["is_hashed"])) for entries in feature_map.entries.values() if len(entries))
+    warnings = [f"{late:,} values came after max_ids was reached, and share hashed ids."] if late else []
+    if mode == "fit" and storage.stat(config.target.uri(MAP_FILE)):
+        warnings.append("The earlier feature map is replaced, so embeddings trained with it may no longer fit the ids.")
+    unowned: Counter[str] = Counter()
+    ids = [
+        _store(stage, pack_arrays(arrays), config.force)
+        for arrays in _look_up(feature_map, recipe, train + test, unowned)
+    ]
+    map_receipt = _store(stage, feature_map.to_bytes(), config.force)
+    is_unchanged = old is not None and old.layout == feature_map.layout
+    return Mapping(mode, feature_map.layout, map_receipt, ids, new_ids, dict(+unowned), is_unchanged, warnings)

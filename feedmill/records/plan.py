@@ -1,0 +1,200 @@
+"""Planning a records run: first its subsets, and once they are scanned, its output files."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from feedmill import storage
+from feedmill.errors import ConfigError, InputError
+from feedmill.inputs import Inputs, estimate_mb, find_files, name_some, warn_of_repeats
+from feedmill.manifest import Rows
+from feedmill.planning import Done, Plan, make_plan
+from feedmill.receipts import Stage
+from feedmill.records.config import MAP_FILE, SPLITS, SUFFIX, RecordsConfig
+from feedmill.records.mapping import Mapping, build_mapping, earlier_map
+from feedmill.records.recipe import Recipe, load_recipe
+from feedmill.records.scan import StoredChunk, SubsetScanner, stored_chunks
+from feedmill.records.shards import PIECE_VALUES, Format, WriteUnit, cut_into, name_files, plan_units
+from feedmill.records.tables import cut_table
+from feedmill.rejects import MALFORMED, MAX_DROPPED_FROM_ROWS, total_rows
+from feedmill.storage import FileInfo
+from feedmill.workers import Execution, Workload, choose_execution
+
+STAGE_VERSION = 1
+"""Raise it with any change that makes the same input and settings give other bytes."""
+
+LEFT_OVER = "left_over"
+SCAN_SECONDS_PER_MB = {"python": 0.001, "native": 0.008}
+WRITE_SECONDS_PER_ROW = {"python": 4e-7, "native": 1e-6}
+
+
+@dataclass(frozen=True)
+class ScanPlan:
+    config: RecordsConfig
+    recipe: Recipe
+    splits: list[str]
+    """Of each of `work.files`."""
+    work: Plan
+    execution: Execution
+    build: SubsetScanner
+    warnings: list[str]
+
+    @property
+    def rows_per_record(self) -> int:
+        return self.config.rows_per_record or self.recipe.rows_per_record
+
+    def stage(self, **recipe: object) -> Stage:
+        """For what comes after the scan."""
+        folder = storage.join(self.config.target.work_folder, "encoded")
+        return Stage(folder=folder, recipe={"stage": f"records {STAGE_VERSION}", **recipe})
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input file, scanned."""
+
+    split: str
+    uri: str
+    chunks: list[StoredChunk]
+    left_over: int
+
+    @property
+    def rows(self) -> int:
+        """Those that are written."""
+        return sum(chunk.summary.rows for chunk in self.chunks) - self.left_over
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    path: str
+    source: str
+    piece_rows: list[int]
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    scan: ScanPlan
+    done: list[Done]
+    sources: list[Source]
+    rows: Rows
+    mapping: Mapping
+    files: list[PlannedFile]
+    stage: Stage
+    form: Format
+    units: list[WriteUnit]
+    """Their pieces, in order, are those of the files."""
+    execution: Execution
+
+
+def _find_tables(config: RecordsConfig, locations: list[str]) -> Inputs:
+    def is_no_table(uri: str) -> bool:
+        is_marker = storage.name(uri).startswith("_")  # such as Spark's _SUCCESS
+        is_output = uri.endswith(SUFFIX) or uri == config.target.uri(MAP_FILE) or config.target.is_ours(uri)
+        return is_marker or is_output or uri == config.recipe
+
+    found = [find_files(location, None, is_no_table) for location in locations]
+    return Inputs([file for each in found for file in each.files], [text for each in found for text in each.warnings])
+
+
+def plan_scan(config: RecordsConfig) -> ScanPlan:
+    assert config.recipe
+    recipe = load_recipe(config.recipe)
+    inputs = {"train": _find_tables(config, config.train), "test": _find_tables(config, config.test or [])}
+    files: list[FileInfo] = [file for split in SPLITS for file in inputs[split].files]
+    parsing = recipe.model_dump(mode="json", include={"columns", "header", "delimiter", "missing"})
+    stage = Stage(
+        folder=storage.join(config.target.work_folder, "subsets"),
+        recipe={"stage": f"scan {STAGE_VERSION}", "recipe": parsing},
+    )
+    work = make_plan(
+        stage,
+        files,
+        lambda file: cut_table(file, recipe, config.subset_bytes),
+        [parsing, config.subset_bytes],
+        config.force,
+    )
+    pending_mb = estimate_mb((subset.file.uri, subset.size_bytes) for subset in work.pending())
+    execution = choose_execution(config, Workload.of(len(work.pending()), pending_mb, **SCAN_SECONDS_PER_MB))
+    splits = [split for split in SPLITS for _ in inputs[split].files]
+    warnings = inputs["train"].warnings + inputs["test"].warnings + warn_of_repeats(files)
+    return ScanPlan(config, recipe, splits, work, execution, SubsetScanner(recipe, execution.threads), warnings)
+
+
+def _account(plan: ScanPlan, done: list[Done], sources: list[Source]) -> Rows:
+    left_over, size = sum(source.left_over for source in sources), plan.rows_per_record
+    rows = total_rows(done) + Rows(written=-left_over, dropped={LEFT_OVER: left_over})
+    for split in dict.fromkeys(plan.splits):
+        if not any(source.rows for source in sources if source.split == split):
+            fix = f"none has the {size:,} rows of one record. Lower rows_per_record" if size > 1 else "they have no row"
+            raise InputError(f"{name_some([each.uri for each in sources if each.split == split])}: {fix}.")
+    by_rule = rows.read - rows.written - rows.dropped.get(MALFORMED, 0)
+    if rows.read >= MAX_DROPPED_FROM_ROWS and by_rule > plan.config.max_dropped * rows.read:
+        raise InputError(
+            f"{left_over:,} of {rows.read:,} rows would be left over after each file's last full record of {size:,}. "
+            "Lower rows_per_record, use larger input files, or raise max_dropped."
+        )
+    return rows
+
+
+def _plan_files(plan: ScanPlan, sources: list[Source], form: Format) -> list[list[PlannedFile]]:
+    """For each source."""
+    least, size = plan.config.rows_per_file or plan.recipe.rows_per_file, plan.rows_per_record
+    planned = []
+    for split in dict.fromkeys(plan.splits):
+        members = [source for source in sources if source.split == split]
+        file_rows = [cut_into(source.rows, -(-(least or source.rows or 1) // size) * size) for source in members]
+        names = name_files([source.uri for source in members], list(map(len, file_rows)), is_numbered=bool(least))
+        for source, counts, of_source in zip(members, file_rows, names, strict=True):
+            pieces = [cut_into(rows, form.rows_for(PIECE_VALUES)) for rows in counts]
+            planned.append(
+                [PlannedFile(f"{split}/{n}", source.uri, rows) for n, rows in zip(of_source, pieces, strict=True)]
+            )
+    return planned
+
+
+def _refuse_strangers(config: RecordsConfig) -> None:
+    output = config.target
+    ours = {output.uri(file.path) for file in manifest.outputs} if (manifest := output.read_manifest()) else set()
+    present = [file.uri for split in SPLITS for file in storage.list_folder(output.uri(split)).files]
+    if strangers := [uri for uri in present if uri.endswith(SUFFIX) and uri not in ours]:
+        raise ConfigError(
+            f"{name_some(strangers, 3)}: feedmill did not write this, yet a trainer would read it too. "
+            "Move it away, or choose another output."
+        )
+
+
+def check_output(plan: ScanPlan) -> None:
+    """Refuse what can be refused before any work is done."""
+    _refuse_strangers(plan.config)
+    earlier_map(plan.config, plan.recipe)
+
+
+def plan_writing(plan: ScanPlan, done: list[Done]) -> WritePlan:
+    config, recipe, sources, remaining = plan.config, plan.recipe, [], iter(done)
+    for split, file, count in zip(plan.splits, plan.work.files, plan.work.subset_counts, strict=True):
+        chunks = stored_chunks(plan.work.stage, list(islice(remaining, count)))
+        sources.append(
+            Source(split, file.uri, chunks, sum(chunk.summary.rows for chunk in chunks) % plan.rows_per_record)
+        )
+    rows = _account(plan, done, sources)
+    train, test = (
+        [chunk for source in sources if source.split == split for chunk in source.chunks] for split in SPLITS
+    )
+    mapping = build_mapping(config, recipe, train, test, plan.stage())
+
+    form = Format(recipe, mapping.layout, plan.rows_per_record, config.gzip, config.seed if config.shuffle else None)
+    slots = mapping.layout.slots.values()
+    stage = plan.stage(
+        **config.settings_in_key() | {"rows_per_record": plan.rows_per_record},
+        recipe=[plan.work.stage.recipe, recipe.features],
+        buckets=[slot.model_dump() for slot in slots if slot.edges is not None],
+        padding=[slot.padding_id for slot in slots],
+    )
+    files, ids, units = _plan_files(plan, sources, form), iter(mapping.ids), []
+    for source, of_source in zip(sources, files, strict=True):
+        with_ids = [(chunk, next(ids)) for chunk in source.chunks]
+        units += plan_units(with_ids, [rows for file in of_source for rows in file.piece_rows], config.shuffle)
+    stored = set() if config.force else stage.stored_keys()
+    pending = [sum(unit.piece_rows) for unit in units if unit.key(stage) not in stored]
+    execution = choose_execution(config, Workload.of(len(pending), sum(pending), **WRITE_SECONDS_PER_ROW))
+    flat = [file for of_source in files for file in of_source]
+    return WritePlan(plan, done, sources, rows, mapping, flat, stage, form, units, execution)

@@ -1,0 +1,196 @@
+"""Reading TFRecords from any writer: plain, gzip or zlib, with both CRCs checked."""
+
+import gzip
+import io
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, cast
+
+import google_crc32c
+
+from feedmill import storage
+from feedmill.config import Model
+from feedmill.errors import InputError, MissingFileError
+from feedmill.records.wire import FOOTER, HEADER, mask_crc
+
+SHOWN_VALUES = 32
+LIST_KINDS = {1: "bytes", 2: "float32", 3: "int64"}
+VARINT, FIXED_64, DELIMITED, FIXED_32 = 0, 1, 2, 5
+
+
+class DamagedRecordsError(InputError):
+    """A TFRecord file is cut short or changed."""
+
+
+def _is_header(head: bytes) -> bool:
+    return len(head) == HEADER.itemsize and mask_crc(google_crc32c.value(head[:8])) == int.from_bytes(
+        head[8:], "little"
+    )
+
+
+class _ZlibReader(io.RawIOBase):
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._stream = file, zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._stream.eof:
+            source = self._stream.unconsumed_tail or self._file.read(2**16)
+            if data := self._stream.decompress(source, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+            if not source:
+                raise EOFError("the compressed stream is cut short")
+        if self._stream.unused_data or self._file.read(1):
+            raise EOFError("more follows the zlib stream, which TensorFlow would silently skip")
+        return 0
+
+
+@contextmanager
+def _open(uri: str) -> Iterator[tuple[BinaryIO, str]]:
+    with io.BufferedReader(cast(Any, storage.open_file(uri)), storage.BLOCK_BYTES) as file:
+        head = file.peek(HEADER.itemsize)[: HEADER.itemsize]
+        if _is_header(head) or len(head) < 2:
+            yield file, "none"
+        elif head.startswith(b"\x1f\x8b"):
+            yield cast(BinaryIO, gzip.GzipFile(fileobj=file)), "gzip"
+        elif head[0] == 0x78 and int.from_bytes(head[:2], "big") % 31 == 0:
+            yield io.BufferedReader(_ZlibReader(file)), "zlib"
+        else:
+            yield file, "none"
+
+
+def _read_up_to(stream: BinaryIO, size: int) -> bytes:
+    """In blocks, so that a false length costs no more memory than the file has bytes."""
+    blocks = []
+    while size and (block := stream.read(min(size, storage.BLOCK_BYTES))):
+        blocks.append(block)
+        size -= len(block)
+    return b"".join(blocks)
+
+
+def read_payloads(uri: str) -> Iterator[bytes]:
+    with _open(uri) as (stream, compression):
+        offset = number = 0
+
+        def damaged(how: str) -> DamagedRecordsError:
+            where = f"byte {offset}" + ("" if compression == "none" else " of its uncompressed content")
+            return DamagedRecordsError(f"{uri} is damaged at {where}, in record {number}: {how}.")
+
+        try:
+            while head := stream.read(HEADER.itemsize):
+                if not _is_header(head):
+                    raise damaged("the length's CRC is wrong" if len(head) == HEADER.itemsize else "it is cut short")
+                length = int.from_bytes(head[:8], "little")
+                payload, crc = _read_up_to(stream, length), stream.read(FOOTER.itemsize)
+                if len(crc) < FOOTER.itemsize:
+                    raise damaged("it is cut short")
+                if mask_crc(google_crc32c.value(payload)) != int.from_bytes(crc, "little"):
+                    raise damaged("the payload's CRC is wrong")
+                yield payload
+                offset, number = offset + HEADER.itemsize + length + FOOTER.itemsize, number + 1
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise damaged(str(error)) from error
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for place, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * place
+        if byte < 128:
+            return value, at + place + 1
+    raise ValueError("a varint does not end")
+
+
+def _fields(data: bytes, wanted: int | None = None) -> Iterator[tuple[int, bytes]]:
+    """A protobuf message's fields, each as its number and its bytes."""
+    at = 0
+    while at < len(data):
+        tag, start = _varint(data, at)
+        if (kind := tag & 7) == DELIMITED:
+            size, start = _varint(data, start)
+            at = start + size
+        else:
+            at = _varint(data, start)[1] if kind == VARINT else start + {FIXED_64: 8, FIXED_32: 4}[kind]
+        if at > len(data):
+            raise ValueError("a field runs past its message")
+        if wanted in (None, tag >> 3):
+            yield tag >> 3, data[start:at]
+
+
+def _values(kind: str, message: bytes) -> list[Any]:
+    parts = [part for _, part in _fields(message, 1)]
+    if kind == "bytes":
+        return [part.decode("utf-8", "backslashreplace") for part in parts]
+    data, numbers, at = b"".join(parts), [], 0  # packed or not, the values' bytes are the same
+    if kind == "float32":
+        return [number for (number,) in struct.iter_unpack("<f", data)]
+    while at < len(data):
+        number, at = _varint(data, at)
+        numbers.append((number + 2**63) % 2**64 - 2**63)
+    return numbers
+
+
+def decode_example(payload: bytes) -> dict[str, tuple[str, list[Any]]] | None:
+    """Each feature's kind and values, or None if this is no `tf.train.Example`."""
+    features = {}
+    try:
+        for _, entry in (entry for _, message in _fields(payload, 1) for entry in _fields(message, 1)):
+            parts = dict(_fields(entry))
+            number, message = next(_fields(parts.get(2, b"")), (1, b""))
+            features[parts.get(1, b"").decode()] = LIST_KINDS[number], _values(LIST_KINDS[number], message)
+    except (ValueError, KeyError, struct.error):
+        return None
+    return features
+
+
+class ShownFeature(Model):
+    dtype: str
+    count: int
+    values: list[str]
+    """The first ones, as text, since JSON has no NaN."""
+
+
+class RecordsInspection(Model):
+    name: str
+    compression: str
+    records: int
+    payload_bytes: int
+    samples: list[dict[str, ShownFeature] | None]
+
+
+def _show(payload: bytes) -> dict[str, ShownFeature] | None:
+    if (features := decode_example(payload)) is None:
+        return None
+    return {
+        name: ShownFeature(
+            dtype=kind,
+            count=len(values),
+            values=[f"{value:.8g}" if kind == "float32" else f"{value!r:.200}" for value in values[:SHOWN_VALUES]],
+        )
+        for name, (kind, values) in sorted(features.items())
+    }
+
+
+def inspect_records(uri: str, samples: int) -> RecordsInspection:
+    count, size_bytes, shown = 0, 0, []
+    for count, payload in enumerate(read_payloads(uri), 1):
+        size_bytes += len(payload)
+        if count <= samples:
+            shown.append(_show(payload))
+    with _open(uri) as (_, compression):
+        return RecordsInspection(
+            name=uri, compression=compression, records=count, payload_bytes=size_bytes, samples=shown
+        )
+
+
+def records_problem(uri: str) -> str | None:
+    try:
+        inspect_records(uri, samples=0)
+    except (DamagedRecordsError, MissingFileError) as error:
+        return str(error)
+    return None

@@ -1,0 +1,161 @@
+"""Scanning one subset: the only time that its text is parsed.
+
+Each chunk of rows gives two work files. `keys.N` lists the distinct values of every categorical column, in the
+order of their first appearance, with counts. `rows.N` holds the numbers, and for categories the places in that list.
+"""
+
+import io
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedmill.config import Model
+from feedmill.planning import Done
+from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
+from feedmill.records.cells import PADDING, Array, convert
+from feedmill.records.recipe import Recipe
+from feedmill.records.tables import Chunk, read_chunks
+from feedmill.rejects import MALFORMED, Reject, RejectLog
+from feedmill.subsets import SubsetReader
+from feedmill.workers import map_in_order
+
+EMPTY_ROW = Reject("empty_row", "every cell is empty")
+SUMMARY_ROLE = "chunks"
+
+
+class ChunkSummary(Model):
+    rows: int
+    ranges: dict[str, tuple[float, float]]
+    """The least and greatest value that is present, for each column with buckets."""
+
+
+def pack_arrays(arrays: list[Array]) -> bytes:
+    buffer = io.BytesIO()
+    for array in arrays:
+        np.save(buffer, array)
+    return buffer.getvalue()
+
+
+def unpack_arrays(data: bytes) -> list[Array]:
+    buffer, arrays = io.BytesIO(data), []
+    while buffer.tell() < len(data):
+        arrays.append(np.load(buffer))
+    return arrays
+
+
+def _renumber(codes: Array, keys: Any) -> tuple[Array, Any]:
+    """Codes into a table of each key once, with its count, in the order in which the rows have them."""
+    merged = keys.dictionary_encode()
+    flat = np.append(merged.indices.to_numpy(), np.int32(PADDING))[codes.ravel()]
+    is_value = flat != PADDING
+    in_order = pa.array(flat[is_value]).dictionary_encode()
+    flat[is_value] = new_codes = in_order.indices.to_numpy()
+    table = pa.record_batch(
+        {
+            "key": merged.dictionary.take(in_order.dictionary).cast(pa.large_string()),
+            "count": np.bincount(new_codes, minlength=len(in_order.dictionary)),
+        }
+    )
+    return flat.reshape(codes.shape).astype(np.min_scalar_type(-len(table) - 1)), table
+
+
+@dataclass(frozen=True)
+class _Scanned:
+    chunk: Chunk
+    summary: ChunkSummary
+    rows: bytes
+    keys: bytes
+    counts: Counter[str]
+
+
+@dataclass(frozen=True)
+class SubsetScanner:
+    """The `Build` of the scan stage."""
+
+    recipe: Recipe
+    threads: int
+
+    def _scan(self, chunk: Chunk) -> _Scanned:
+        used = self.recipe.used
+        columns = {name: convert(chunk.cells[name], column, self.recipe.missing) for name, column in used.items()}
+        rejects = {
+            row: Reject(MALFORMED, f'column "{name}" {problem}')
+            for name, converted in reversed(columns.items())
+            for row, problem in converted.problems.items()
+        }
+        # As spreadsheets leave them below a table. Where such a row would be a good one, it is kept.
+        is_empty = np.logical_and.reduce([converted.is_empty for converted in columns.values()])
+        chunk.rejects |= {int(chunk.lines[row]): EMPTY_ROW if is_empty[row] else why for row, why in rejects.items()}
+        is_kept = np.ones(len(chunk.lines), bool)
+        is_kept[list(rejects)] = False
+
+        arrays, key_tables, ranges, counts = [chunk.lines[is_kept]], [], {}, Counter[str]()
+        for name, converted in columns.items():
+            values = converted.values[is_kept] if rejects else converted.values
+            if used[name].is_category:
+                values, table = _renumber(values, converted.keys)
+                key_tables.append(table)
+            elif used[name].has_slot and len(present := values[~converted.is_empty[is_kept]]):
+                ranges[name] = (present.min(), present.max())
+            if converted.truncated is not None:
+                counts["truncated_cells"] += int(converted.truncated[is_kept].sum())
+            arrays.append(values)
+        summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges)
+        return _Scanned(chunk, summary, pack_arrays(arrays), _pack_tables(key_tables), counts)
+
+    def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
+        rejects, summaries, counts, lines, read = RejectLog(files), list[Any](), Counter[str](), 0, 0
+        for scanned in map_in_order(self._scan, read_chunks(reader, self.recipe), self.threads):
+            rejects.add(scanned.chunk.rejects)
+            counts.update(scanned.counts)
+            lines, read = scanned.chunk.last_line, read + scanned.summary.rows + len(scanned.chunk.rejects)
+            if scanned.summary.rows:
+                files.put(f"rows.{len(summaries)}", scanned.rows)
+                files.put(f"keys.{len(summaries)}", scanned.keys)
+                summaries.append(scanned.summary.model_dump())
+        files.put(SUMMARY_ROLE, json.dumps(summaries).encode())
+        return Tally(rows=rejects.rows(read), lines=lines, counts=+counts)
+
+
+def _pack_tables(tables: list[Any]) -> bytes:
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, pa.schema({"key": pa.large_string(), "count": pa.int64()})) as writer:
+        for table in tables:
+            writer.write_batch(table)
+    return sink.getvalue()
+
+
+@dataclass(frozen=True)
+class StoredChunk:
+    """A scanned chunk, with no more of its receipt than it needs, so that it is cheap to send to a worker."""
+
+    stage: Stage
+    receipt: Receipt
+    summary: ChunkSummary
+    source: str
+    lines_before: int
+
+    def read_keys(self) -> list[Any]:
+        """For each categorical column, a table of `key` and `count`."""
+        return list(pa.ipc.open_stream(self.stage.read_bytes(self.receipt, "keys")))
+
+    def read_rows(self, recipe: Recipe) -> tuple[Array, dict[str, Array]]:
+        """Each row's line in its file, and the columns."""
+        lines, *columns = unpack_arrays(self.stage.read_bytes(self.receipt, "rows"))
+        return lines + self.lines_before, dict(zip(recipe.used, columns, strict=True))
+
+
+def stored_chunks(stage: Stage, done: list[Done]) -> list[StoredChunk]:
+    """Of one input file's subsets."""
+    chunks, lines_before = [], 0
+    for item in done:
+        for number, summary in enumerate(json.loads(stage.read_bytes(item.receipt, SUMMARY_ROLE))):
+            files = {role: item.receipt.files[f"{role}.{number}"] for role in ("rows", "keys")}
+            receipt = Receipt(key=item.receipt.key, files=files, tally=Tally())
+            chunks.append(StoredChunk(stage, receipt, ChunkSummary(**summary), item.subset.file.uri, lines_before))
+        lines_before += item.receipt.tally.lines
+    return chunks

@@ -1,0 +1,199 @@
+"""Laying rows out as files, and writing them.
+
+An input file's rows are cut into output files, and those into pieces, by row counts alone. So neither depends on
+subsets, and the pieces of a file, each compressed on its own, always join to the same bytes.
+"""
+
+import gzip
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+
+from feedmill import progress, storage
+from feedmill.inputs import without_compression
+from feedmill.receipts import Receipt, Stage, Tally
+from feedmill.records.cells import Array
+from feedmill.records.config import SUFFIX
+from feedmill.records.feature_map import Layout
+from feedmill.records.mapping import DATA_ROLE
+from feedmill.records.recipe import Recipe
+from feedmill.records.scan import StoredChunk, unpack_arrays
+from feedmill.records.wire import encode_records
+from feedmill.workers import map_in_order
+
+PIECE_VALUES = 2**24
+BATCH_VALUES = 2**18
+GZIP_LEVEL = 1
+
+
+def feature_widths(recipe: Recipe) -> dict[str, int]:
+    """The values that each feature has for one row."""
+    return {
+        feature: sum(recipe.columns[name].length or 1 for name in names) for feature, names in recipe.features.items()
+    }
+
+
+@dataclass(frozen=True)
+class Format:
+    """How rows become records."""
+
+    recipe: Recipe
+    layout: Layout
+    rows_per_record: int
+    gzip: bool
+    shuffle_seed: int | None
+
+    @property
+    def row_type(self) -> np.dtype[Any]:
+        widths = feature_widths(self.recipe)
+        return np.dtype([(feature, self.recipe.dtype_of(feature), (width,)) for feature, width in widths.items()])
+
+    def rows_for(self, values: int) -> int:
+        """Whole records' worth of rows with about this many values."""
+        return (
+            max(1, values // sum(feature_widths(self.recipe).values()) // self.rows_per_record) * self.rows_per_record
+        )
+
+
+def name_files(sources: list[str], part_counts: list[int], is_numbered: bool) -> list[list[str]]:
+    """Names that sort as the rows go. Where they can, they are the inputs' own, which a new input does not move."""
+    paths = list(map(without_compression, sources))
+    shared = len(os.path.commonprefix(paths).rpartition("/")[0]) + 1
+    bases = list(map(storage.name, paths))
+
+    def names(stems: list[str]) -> list[list[str]]:
+        return [
+            [
+                f"{stem.lstrip('.')}.{part:05}{SUFFIX}" if is_numbered else stem.lstrip(".") + SUFFIX
+                for part in range(count)
+            ]
+            for stem, count in zip(stems, part_counts, strict=True)
+        ]
+
+    for stems in (bases, [path[shared:].replace("/", "_") for path in paths]):
+        if all(one < other for one, other in pairwise(name for of_file in names(stems) for name in of_file)):
+            return names(stems)
+    digits, part_digits = max(5, len(str(len(bases)))), max(5, len(str(max(part_counts))))
+    return [
+        [f"{number:0{digits}}.{part:0{part_digits}}.{base}{SUFFIX}" for part in range(count)]
+        for number, (base, count) in enumerate(zip(bases, part_counts, strict=True))
+    ]
+
+
+def cut_into(total: int, size: int) -> list[int]:
+    return [min(size, total - start) for start in range(0, total, size)]
+
+
+def _rebatch(blocks: Iterable[Array], sizes: Iterable[int]) -> Iterator[Array]:
+    source, rest = iter(blocks), None
+    for size in sizes:
+        parts: list[Array] = []
+        while size:
+            rest = next(source) if rest is None or not len(rest) else rest
+            parts.append(rest[:size])
+            rest, size = rest[size:], size - len(parts[-1])
+        yield parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _permutation(count: int, seed: int) -> Array:
+    """By SplitMix64, since NumPy does not promise the same shuffle in its next release."""
+    mixed = (np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)) + np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return np.argsort(mixed)
+
+
+@dataclass(frozen=True)
+class Written:
+    receipt: Receipt
+    reused: bool
+
+
+@dataclass(frozen=True)
+class WriteUnit:
+    """Pieces that are written together: one, or with a shuffle all those of an input file."""
+
+    chunks: list[tuple[StoredChunk, Receipt]]
+    """Each with the receipt of its ids."""
+    skipped_rows: int
+    piece_rows: list[int]
+
+    @property
+    def name(self) -> str:
+        return storage.name(self.chunks[0][0].source)
+
+    def key(self, stage: Stage) -> str:
+        content = [(chunk.receipt.files["rows"].content_hash, ids.key) for chunk, ids in self.chunks]
+        return stage.key(content, self.skipped_rows, self.piece_rows)
+
+    def _rows(self, stage: Stage, form: Format) -> Iterator[Array]:
+        recipe, slots, skipped = form.recipe, form.layout.slots, self.skipped_rows
+        for chunk, ids_receipt in self.chunks:
+            columns = chunk.read_rows(recipe)[1]
+            ids = dict(zip(recipe.categories, unpack_arrays(stage.read_bytes(ids_receipt, DATA_ROLE)), strict=True))
+            rows = np.empty(chunk.summary.rows - skipped, form.row_type)
+            for feature, names in recipe.features.items():
+                values = []
+                for name in names:
+                    column = columns[name][skipped:]
+                    if name in ids:  # the code of padding is -1, and so finds the id that is appended
+                        column = np.append(ids[name], slots[name].padding_id or 0)[column]
+                    elif name in slots:
+                        column = slots[name].bucket_ids(column)
+                    values.append(np.atleast_2d(column.T))
+                rows[feature] = np.concatenate(values).T
+            skipped = 0
+            yield rows
+
+    def _batches(self, stage: Stage, form: Format, sizes: list[int]) -> Iterator[Array]:
+        batches = _rebatch(self._rows(stage, form), sizes)
+        if form.shuffle_seed is None:
+            yield from batches
+            return
+        folder = None if storage.is_s3(stage.folder) else stage.folder
+        with storage.backend(folder or "the temporary folder"), TemporaryFile(dir=folder) as spilled:
+            spilled.writelines(batch.tobytes() for batch in batches)
+            spilled.flush()
+            rows, order = np.memmap(spilled, form.row_type, "r"), _permutation(sum(sizes), form.shuffle_seed)
+            yield from (np.take(rows, order[start:end]) for start, end in pairwise([0, *accumulate(sizes)]))
+
+    def complete(self, stage: Stage, form: Format, threads: int, force: bool) -> Written:
+        receipt = None if force else stage.find(self.key(stage))
+        return Written(receipt or self._write(stage, form, threads), reused=receipt is not None)
+
+    def _write(self, stage: Stage, form: Format, threads: int) -> Receipt:
+        def encode(rows: Array) -> bytes | memoryview:
+            count = len(rows) // form.rows_per_record
+            data = encode_records({feature: rows[feature].reshape(count, -1) for feature in form.recipe.features}).data
+            return gzip.compress(data, GZIP_LEVEL, mtime=0) if form.gzip else data
+
+        sizes = [cut_into(rows, form.rows_for(BATCH_VALUES)) for rows in self.piece_rows]
+        pieces = [piece for piece, of_piece in enumerate(sizes) for _ in of_piece]
+        with stage.writing() as files:
+            encoded = map_in_order(
+                encode, self._batches(stage, form, [size for each in sizes for size in each]), threads
+            )
+            for data, piece, following in zip(encoded, pieces, [*pieces[1:], None], strict=True):
+                progress.advance(0)
+                files[str(piece)].write(data)
+                if following != piece:
+                    files.close(str(piece))
+        return stage.save(self.key(stage), files, Tally())
+
+
+def plan_units(chunks: list[tuple[StoredChunk, Receipt]], piece_rows: list[int], is_shuffled: bool) -> list[WriteUnit]:
+    """For one input file."""
+    ends = list(accumulate(chunk.summary.rows for chunk, _ in chunks))
+    units, start = [], 0
+    for group in [piece_rows] if is_shuffled and piece_rows else [[rows] for rows in piece_rows]:
+        first, last = bisect_right(ends, start), bisect_right(ends, start + sum(group) - 1)
+        units.append(WriteUnit(chunks[first : last + 1], start - (ends[first - 1] if first else 0), group))
+        start += sum(group)
+    return units

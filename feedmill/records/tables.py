@@ -1,0 +1,221 @@
+"""Reading CSV, TSV and Parquet in chunks of rows. Every cell stays text, and nothing about it is guessed."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from numpy.typing import NDArray
+
+from feedmill import progress, storage
+from feedmill.errors import InputError
+from feedmill.inputs import compression_of, name_some
+from feedmill.records.recipe import Recipe
+from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
+from feedmill.storage import FileInfo
+from feedmill.subsets import (
+    QuoteTracker,
+    Subset,
+    SubsetReader,
+    cut_csv,
+    cut_parquet,
+    line_in_file,
+    open_parquet,
+    read_head,
+)
+
+DELIMITERS = ",\t;|"
+CHUNK_BYTES = 16 * 2**20
+PARQUET_CHUNK_ROWS = 2**16
+TEXTS = pa.dictionary(pa.int32(), pa.string())
+
+csv.field_size_limit(2**31 - 1)
+
+
+@dataclass
+class Chunk:
+    cells: dict[str, Any]
+    """By column: an Arrow array of text, perhaps dictionary-encoded, or of lists of text."""
+    lines: NDArray[np.int64]
+    """Each row's line within its subset."""
+    last_line: int
+    rejects: dict[int, Reject] = field(default_factory=dict)
+
+
+def is_parquet(uri: str) -> bool:
+    with storage.open_file(uri) as file:
+        return not compression_of(uri) and (file.read(4) == b"PAR1" or uri.lower().endswith(".parquet"))
+
+
+def first_rows(uri: str, delimiter: str | None = None) -> dict[str, list[str]]:
+    """The first line's cells under each delimiter that it may have."""
+    text = read_head(uri).decode("utf-8-sig", "replace").lstrip("\r\n")
+    if "\0" in text[:1000]:
+        raise InputError(f"{uri}: {NOT_UTF8.detail}. {NOT_UTF8.fix}, as CSV, TSV or Parquet.")
+    readers = {
+        each: csv.reader(io.StringIO(text, newline=""), delimiter=each, skipinitialspace=True)
+        for each in delimiter or DELIMITERS
+    }
+    return {each: [cell.strip() for cell in next(reader, [])] for each, reader in readers.items()}
+
+
+def _positions(uri: str, header: list[str], recipe: Recipe) -> dict[str, int]:
+    positions = {}
+    for name in recipe.used:
+        found = [at for at, other in enumerate(header) if other == name]
+        found = found or [at for at, other in enumerate(header) if other.casefold() == name.casefold()]
+        if len(found) != 1:
+            has = name_some([f'"{other:.40}"' for other in header], 8)
+            raise InputError(
+                f'{uri}: {"two columns are" if found else "no column is"} called "{name}" (it has {has}). '
+                "Correct the table's header or the recipe."
+            )
+        positions[name] = found[0]
+    return positions
+
+
+def csv_layout(uri: str, recipe: Recipe) -> dict[str, Any]:
+    rows, names = first_rows(uri, recipe.delimiter), {name.casefold() for name in recipe.columns}
+    named = {each: len(names & {cell.casefold() for cell in cells}) for each, cells in rows.items()}
+    delimiter = max(rows, key=lambda each: (named[each], len(rows[each]) == len(recipe.columns), len(rows[each])))
+    cells = rows[delimiter]
+    has_header = 2 * named[delimiter] >= len(recipe.used) if recipe.header is None else recipe.header
+    if has_header and cells:
+        width, positions = len(cells), _positions(uri, cells, recipe)
+    else:
+        width, positions = len(recipe.columns), {n: at for at, n in enumerate(recipe.columns) if n in recipe.used}
+    return {"format": "csv", "delimiter": delimiter, "has_header": has_header, "width": width, "positions": positions}
+
+
+def cut_table(file: FileInfo, recipe: Recipe, subset_bytes: int) -> list[Subset]:
+    if is_parquet(file.uri):
+        return cut_parquet(file, subset_bytes, {"format": "parquet", "unit": "row"})
+    layout = csv_layout(file.uri, recipe)
+    return cut_csv(file, subset_bytes, layout, QuoteTracker(layout["delimiter"], skips_blank=True))
+
+
+class _CsvParser:
+    def __init__(self, subset: Subset) -> None:
+        self._subset, self._delimiter = subset, subset.layout["delimiter"]
+        self._width, self._positions = subset.layout["width"], subset.layout["positions"]
+        ends = re.escape(self._delimiter.encode()) + rb"\r\n"
+        self._plain_quotes = re.compile(rb'(?:[^"]++|(?<![^%s])"(?:[^"\r\n]++|"")*+"(?![^%s]))*+' % (ends, ends))
+
+    def blocks(self, stream: BinaryIO) -> Iterator[bytes]:
+        """Each ends at a row's end."""
+        quotes = QuoteTracker(self._delimiter, skips_blank=True)
+        while lines := [block for block in [stream.read(CHUNK_BYTES) + stream.readline()] if block]:
+            while quotes.ends_inside(lines[-1]) and (line := stream.readline()):
+                lines.append(line)
+            yield b"".join(lines)
+
+    def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:
+        """With Arrow, if each line is one good row. Arrow passes over broken quotes, and counts no lines."""
+        if block.startswith(b"\xef\xbb\xbf") or (b'"' in block and not self._plain_quotes.fullmatch(block)):
+            return None
+        names = {name: str(position) for name, position in self._positions.items()}
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(block),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=len(block) + 1,
+                    skip_rows=int(has_header),
+                    column_names=list(map(str, range(self._width))),
+                ),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(names.values(), TEXTS), include_columns=list(names.values())
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        count = block.count(b"\n") + (not block.endswith(b"\n"))
+        if table.num_rows != count - has_header or (b"\r" in block and block.count(b"\r") != block.count(b"\r\n")):
+            return None
+        cells = {name: table[position].combine_chunks() for name, position in names.items()}
+        return Chunk(cells, np.arange(1 + has_header, count + 1) + lines_before, lines_before + count)
+
+    def exactly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk:
+        text = io.StringIO(block.decode("utf-8", "surrogateescape"), newline="")
+        reader = csv.reader(text, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        rows, lines, rejects, line = [], [], {}, lines_before + 1
+        try:
+            for cells in reader:
+                if len(cells) < 2 and not "".join(cells).strip() and (self._width > 1 or not cells):
+                    pass
+                elif has_header:
+                    has_header = False
+                elif len(cells) != self._width:
+                    rejects[line] = Reject(MALFORMED, f"{len(cells)} cells, but a row has {self._width}")
+                elif not _is_unicode("".join(row := [cells[at] for at in self._positions.values()])):
+                    rejects[line] = NOT_UTF8
+                else:
+                    rows.append(row)
+                    lines.append(line)
+                line = lines_before + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{self._subset.file.uri}, line {line_in_file(self._subset, line)}: broken quoting ({error}). "
+                "Close each quoted cell, and double the quotes inside it."
+            ) from None
+        columns = list(zip(*rows, strict=True)) or [()] * len(self._positions)
+        arrays = {name: pa.array(column, pa.string()) for name, column in zip(self._positions, columns, strict=True)}
+        return Chunk(arrays, np.array(lines, np.int64), lines_before + reader.line_num, rejects)
+
+
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or not re.search("[\udc80-\udcff]", text)
+
+
+def _csv_chunks(reader: SubsetReader) -> Iterator[Chunk]:
+    subset, parser, lines_before = reader.subset, _CsvParser(reader.subset), 0
+    with reader.stream() as stream:
+        for number, block in enumerate(parser.blocks(stream)):
+            is_first = number == subset.start == 0
+            rest = (block.removeprefix(b"\xef\xbb\xbf") if is_first else block), lines_before
+            has_header = is_first and subset.layout["has_header"]
+            starts_blank = rest[0][:1] in (b"\r", b"\n")
+            chunk = (None if starts_blank else parser.quickly(*rest, has_header)) or parser.exactly(*rest, has_header)
+            lines_before = chunk.last_line
+            yield chunk
+
+
+def as_text(array: Any) -> Any:
+    """A Parquet column as it would be written in a CSV file. Lists stay lists."""
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if hasattr(array.type, "value_type"):
+        return array.cast(pa.list_(pa.string()))
+    if pa.types.is_floating(array.type):
+        array = pc.if_else(pc.is_nan(array), None, array)
+    return array.cast(pa.string())
+
+
+def _parquet_chunks(subset: Subset, recipe: Recipe) -> Iterator[Chunk]:
+    with open_parquet(subset.file.uri) as parquet:
+        schema, rows_before = parquet.schema_arrow, 0
+        fields = {name: schema.field(at) for name, at in _positions(subset.file.uri, schema.names, recipe).items()}
+        for name, column in fields.items():
+            is_list = hasattr(column.type, "value_type") and not pa.types.is_dictionary(column.type)
+            if pa.types.is_nested(column.type) and not (is_list and recipe.columns[name].role == "multi"):
+                raise InputError(
+                    f'{subset.file.uri}: column "{name}" is {column.type}. Only a multi column may be a list.'
+                )
+        groups, stored = list(range(subset.start, subset.end)), [column.name for column in fields.values()]
+        for batch in parquet.iter_batches(PARQUET_CHUNK_ROWS, groups, stored, use_threads=False):
+            progress.advance(0)
+            cells = {name: as_text(batch[column.name]) for name, column in fields.items()}
+            yield Chunk(cells, np.arange(1, batch.num_rows + 1) + rows_before, rows_before + batch.num_rows)
+            rows_before += batch.num_rows
+
+
+def read_chunks(reader: SubsetReader, recipe: Recipe) -> Iterator[Chunk]:
+    is_csv = reader.subset.layout["format"] == "csv"
+    return _csv_chunks(reader) if is_csv else _parquet_chunks(reader.subset, recipe)

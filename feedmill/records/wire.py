@@ -1,0 +1,102 @@
+"""Writing TFRecords of `tf.train.Example`, many at a time, with the bytes of TensorFlow's deterministic serializer.
+
+A record is its payload's length (uint64), that length's masked CRC32C, the payload, and the payload's masked CRC32C.
+Each record is laid out as one row of a byte matrix, in which every varint has the room that the batch's largest
+needs. One selection of the bytes in use then gives the file's content.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+HEADER = np.dtype([("length", "<u8"), ("crc", "<u4")])
+FOOTER = np.dtype("<u4")
+# The tags of length-delimited protobuf fields 1, 2 and 3.
+FIELD_1, FIELD_2, FIELD_3 = b"\x0a", b"\x12", b"\x1a"
+
+
+def mask_crc(crc: Any) -> Any:
+    """Of one CRC, or of an int64 array of them."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Some columns of the byte matrix."""
+
+    data: Array
+    is_used: Array | bool
+    sizes: Array | int
+
+
+def _fixed(data: bytes) -> _Span:
+    return _Span(np.frombuffer(data, np.uint8)[None], True, len(data))
+
+
+def _varints(values: Array) -> _Span:
+    """Of a matrix with a row for each record. A negative number takes ten bytes."""
+    unsigned = values.astype(np.int64, copy=False).view(np.uint64)
+    largest = int(unsigned.max())
+    width, rest = max(1, -(-largest.bit_length() // 7)), unsigned.astype(np.min_scalar_type(largest))
+    data, is_used = np.empty((*values.shape, width), np.uint8), np.ones((*values.shape, width), bool)
+    for place in range(width):
+        goes_on = rest > 127
+        data[..., place] = rest.astype(np.uint8) & 127 | goes_on.view(np.uint8) << 7
+        if place + 1 < width:
+            is_used[..., place + 1], rest = goes_on, rest >> 7
+    is_used = is_used.reshape(len(values), -1)
+    return _Span(data.reshape(len(values), -1), is_used, np.count_nonzero(is_used, axis=1))
+
+
+def _size(spans: list[_Span]) -> Array:
+    return np.atleast_1d(sum(span.sizes for span in spans))
+
+
+def _field(tag: bytes, content: list[_Span]) -> list[_Span]:
+    return [_fixed(tag), _varints(_size(content)[:, None]), *content]
+
+
+def _entry(name: str, values: Array) -> list[_Span]:
+    if values.dtype.kind == "f":
+        data = np.ascontiguousarray(values, "<f4").view(np.uint8)
+        feature = _field(FIELD_2, _field(FIELD_1, [_Span(data, True, data.shape[1])]))
+    else:
+        feature = _field(FIELD_3, _field(FIELD_1, [_varints(values)]))
+    return _field(FIELD_1, _field(FIELD_1, [_fixed(name.encode())]) + _field(FIELD_2, feature))
+
+
+def _masked_crcs(data: bytes, starts: Array, ends: Array) -> Array:
+    pieces = map(data.__getitem__, map(slice, starts.tolist(), ends.tolist()))
+    return np.asarray(mask_crc(np.fromiter(map(google_crc32c.value, pieces), np.int64, len(starts))), FOOTER)
+
+
+def _headers(lengths: Array) -> Array:
+    distinct, places = np.unique(lengths, return_inverse=True)
+    headers, starts = np.empty(len(distinct), HEADER), np.arange(len(distinct)) * 8
+    headers["length"], headers["crc"] = distinct, _masked_crcs(distinct.astype("<u8").tobytes(), starts, starts + 8)
+    return np.asarray(headers.view(np.uint8).reshape(-1, HEADER.itemsize)[places])
+
+
+def encode_records(features: dict[str, Array]) -> Array:
+    """A record for each row of these matrices, none of which is empty. Entries keep the order given."""
+    count = len(next(iter(features.values())))
+    payload = _field(FIELD_1, [span for name, values in features.items() for span in _entry(name, values)])
+    lengths = np.broadcast_to(_size(payload), count)
+    spans = [_Span(_headers(lengths), True, HEADER.itemsize), *payload, _fixed(bytes(FOOTER.itemsize))]
+    shape = (count, sum(span.data.shape[1] for span in spans))
+    matrix, is_used, start = np.empty(shape, np.uint8), np.ones(shape, bool), 0
+    for span in spans:
+        columns = slice(start, start := start + span.data.shape[1])
+        matrix[:, columns] = span.data
+        if span.is_used is not True:
+            is_used[:, columns] = span.is_used
+    records = matrix[is_used]
+    ends = np.cumsum(lengths + HEADER.itemsize + FOOTER.itemsize) - FOOTER.itemsize
+    crcs = _masked_crcs(records.tobytes(), ends - lengths, ends)
+    records[ends[:, None] + np.arange(FOOTER.itemsize)] = crcs.view(np.uint8).reshape(count, -1)
+    return records

@@ -1,0 +1,165 @@
+"""Replacing an output's files so that no reader ever sees files of two runs together.
+
+1. New files are finished out of sight: locally in a hidden folder, on S3 as uploads that are not completed.
+2. A journal beside the manifest lists the old files and the new ones.
+3. The old manifest goes, then the old files, indexes first. The journal is rewritten to say so.
+4. The new files come in, indexes last, then the manifest. The journal goes.
+
+Locally, a subfolder that holds only our files goes and comes as a whole, by a rename. Every step can be repeated,
+so whoever takes the lock next finishes an open journal. Only files that a manifest or journal lists are removed.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from feedmill import storage
+from feedmill.config import Model
+from feedmill.errors import FeedmillError, MissingFileError
+from feedmill.manifest import FORMAT_VERSION, OutputFile, RelativePath
+from feedmill.outputs import Output
+
+
+class Journal(Model):
+    format_version: int = FORMAT_VERSION
+    old: list[RelativePath]
+    new: dict[RelativePath, storage.Ticket]
+    never_absent: dict[RelativePath, storage.Ticket] = {}
+    """New files that replace the old ones in one step."""
+    manifest: dict[str, Any]
+    cleared: bool = False
+    """True once the old files are gone: from then on, whatever has a new file's name is that new file."""
+
+
+class Staging:
+    """A run's new files, which no reader sees yet."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._writers: list[storage.Writer] = []
+        self._finished: list[OutputFile] = []
+        self._new: dict[str, storage.Ticket] = {}
+        self._never_absent: dict[str, storage.Ticket] = {}
+
+    @property
+    def outputs(self) -> list[OutputFile]:
+        return sorted(self._finished, key=lambda file: file.path)
+
+    @contextmanager
+    def create(self, path: str, is_never_absent: bool = False) -> Iterator[storage.Writer]:
+        uri = self._output.uri(path)
+        storage.abandon_uploads(uri, exact=True)
+        self._writers.append(
+            writer := storage.Writer(uri, self._output.scratch_uri(path), hashlib.sha256(), durable=True)
+        )
+        yield writer
+        (self._never_absent if is_never_absent else self._new)[path] = writer.finish()
+        self._finished.append(OutputFile(path=path, size_bytes=writer.size_bytes, sha256=writer.digest))
+
+    def keep(self, file: OutputFile) -> bool:
+        """Take over a published file without writing it again, if the storage can. On S3 it stays where it is."""
+        if not storage.is_s3(self._output.folder):
+            if not storage.link(self._output.uri(file.path), self._output.scratch_uri(file.path)):
+                return False
+            self._new[file.path] = []
+        self._finished.append(file)
+        return True
+
+    def journal(self, published: Iterable[str], manifest: dict[str, Any]) -> Journal:
+        staying = {file.path for file in self._finished} - self._new.keys()
+        old = [path for path in published if path not in staying]
+        return Journal(old=old, new=self._new, never_absent=self._never_absent, manifest=manifest)
+
+    def abort(self) -> None:
+        for writer in self._writers:
+            with suppress(FeedmillError):  # the error that got us here matters more
+                writer.abort()
+
+
+def _indexes_last(path: str) -> tuple[bool, str]:
+    return path.endswith(".idx"), path
+
+
+def _by_subfolder(paths: Iterable[str]) -> dict[str, set[str]]:
+    folders: dict[str, set[str]] = {}
+    for folder, _, name in (path.rpartition("/") for path in paths if "/" in path):
+        folders.setdefault(folder, set()).add(name)
+    return folders
+
+
+class Swap:
+    def __init__(self, output: Output, check_locks: Callable[[], None]) -> None:
+        self._output, self._check_locks = output, check_locks
+
+    def begin(self, journal: Journal) -> None:
+        self._store(self._output.journal_uri, journal.model_dump(mode="json"))
+        self._carry_out(journal)
+
+    def resume(self, journal: Journal) -> None:
+        try:
+            self._carry_out(journal)
+        except MissingFileError:
+            # The staged files are gone, so nothing whole can come of it: leave the output absent.
+            listed = [file["path"] for file in journal.manifest["outputs"] if file["path"] not in journal.never_absent]
+            self._remove([*journal.old, *listed])
+            storage.remove(self._output.journal_uri)
+
+    def clear_staging(self) -> None:
+        """Everything in there is ours: unfinished files, and old folders that were taken out of sight."""
+        storage.remove_local_tree(self._output.staging_folder)
+
+    def _carry_out(self, journal: Journal) -> None:
+        output = self._output
+        if not journal.cleared:
+            self._check_locks()
+            storage.remove(output.manifest_uri)
+            self._hide_folders(journal.old)
+            self._remove([*journal.old, *journal.new])
+            self._store(output.journal_uri, journal.model_dump(mode="json") | {"cleared": True})
+        listed = {file["path"]: OutputFile(**file) for file in journal.manifest["outputs"]}
+        for path, ticket in journal.never_absent.items():
+            self._check_locks()
+            try:
+                storage.commit(output.uri(path), output.scratch_uri(path), ticket)
+            except MissingFileError:
+                if listed[path].problem(output.folder):  # or else an earlier try has brought it in
+                    raise
+        self._bring_in_folders(journal)
+        for path in sorted(journal.new, key=_indexes_last):
+            self._check_locks()
+            if not storage.stat(output.uri(path)):
+                storage.commit(output.uri(path), output.scratch_uri(path), journal.new[path])
+        self._store(output.manifest_uri, journal.manifest)
+        storage.remove(output.journal_uri)
+        self.clear_staging()
+
+    def _hide_folders(self, old: list[str]) -> None:
+        for folder, names in _by_subfolder(old).items():
+            if (present := storage.local_entries(self._output.uri(folder))) is not None and present <= names:
+                storage.rename(self._output.uri(folder), storage.join(self._output.staging_folder, "old", folder))
+
+    def _bring_in_folders(self, journal: Journal) -> None:
+        output = self._output
+        for folder, names in _by_subfolder(journal.new).items():
+            if (
+                storage.is_s3(output.folder)
+                or storage.local_entries(output.uri(folder))
+                or storage.is_link(output.uri(folder))
+            ):
+                continue
+            gathered = storage.join(output.staging_folder, "new", folder)
+            for name in names - (storage.local_entries(gathered) or set()):
+                storage.rename(output.scratch_uri(f"{folder}/{name}"), storage.join(gathered, name))
+            self._check_locks()
+            storage.rename(gathered, output.uri(folder))
+
+    def _remove(self, paths: list[str]) -> None:
+        for path in sorted(set(paths), key=_indexes_last, reverse=True):
+            self._check_locks()
+            storage.remove(self._output.uri(path))
+
+    def _store(self, uri: str, values: dict[str, Any]) -> None:
+        self._check_locks()
+        storage.write_bytes(uri, f"{json.dumps(values, indent=1)}\n".encode(), self._output.staging_folder)

@@ -1,0 +1,26 @@
+"""The flow `records`."""
+
+from prefect import flow
+
+from feedmill import progress
+from feedmill.flows.running import in_groups, map_task, mapped_subsets, run
+from feedmill.records.config import RecordsConfig
+from feedmill.records.publish import RecordsReport
+from feedmill.rejects import collect_within_limits
+from feedmill.tasks import records as tasks
+from feedmill.tasks.common import claim_output
+
+
+@flow(name="records", persist_result=False)
+def records(config: RecordsConfig) -> RecordsReport:
+    """Turn tables into a feature map and TFRecords, keeping every id that an earlier map gave."""
+    config = config.resolved()
+    with run(claim_output, config.target, "records") as publisher:
+        scan = run(tasks.plan_subsets, config)
+        with mapped_subsets(tasks.scan_subset, "Scanning", scan.work, scan.build, scan.execution) as results:
+            done = collect_within_limits(scan.work, results, config)
+        plan = run(tasks.build_feature_map, scan, done)
+        progress.begin("Encoding", 0)
+        groups = [tasks.UnitGroup(plan, units) for units in in_groups(plan.units)]
+        written = [item for items in map_task(tasks.write_tfrecords, groups, plan.execution) for item in items]
+        return run(tasks.publish_records, plan, written, publisher)

@@ -1,0 +1,229 @@
+"""Tables as people save them, and tables that are wrong."""
+
+import csv
+import gzip
+import io
+import math
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from feedmill.errors import ConfigError, InputError
+from feedmill.records.recipe import load_recipe
+from support import CASES, cli
+from support.corpus import read_rejects
+from support.files import put
+from support.records import ids, read, record_files, records, table
+
+CLEAN = (CASES / "records/census_small/train.csv").read_bytes()
+NAMES = list(load_recipe("census").columns)
+ROWS = [line.split(", ") for line in CLEAN.decode().splitlines()]
+DAY = (CASES / "records/criteo_dlrm/train/day_0").read_text().splitlines()
+
+
+def saved(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows(rows)
+    return out.getvalue().encode()
+
+
+def as_parquet():
+    def typed(name, cells):
+        is_number = load_recipe("census").columns[name].role == "dense" or (
+            name.endswith("_code") and name.startswith("det")
+        )
+        return pa.array(map(float, cells)) if is_number else pa.array(cells).dictionary_encode()
+
+    out = io.BytesIO()
+    pq.write_table(pa.table({name: typed(name, cells) for name, *cells in zip(NAMES, *ROWS, strict=True)}), out, 6)
+    return out.getvalue()
+
+
+FORMS = {
+    "no_blanks.csv": saved(ROWS, lineterminator="\n"),
+    "excel.csv": b"\xef\xbb\xbf" + saved([NAMES, *ROWS], delimiter=";") + b";" * 41 + b"\r\n",
+    "quoted.csv": saved([NAMES, *ROWS], quoting=csv.QUOTE_ALL),
+    "blank_then_quote.csv": saved(ROWS, quoting=csv.QUOTE_ALL).replace(b'","', b'", "'),
+    "empty_lines.csv": b"\n" + saved([[name.upper() for name in NAMES]]) + CLEAN.replace(b"\n", b"\n\n \n").rstrip(),
+    "old_mac.csv": CLEAN.replace(b"\n", b"\r"),
+    "reordered.tsv": saved([["", *row[::-1]] for row in [NAMES, *ROWS]], delimiter="\t"),
+    "packed.csv.gz": gzip.compress(CLEAN),
+    "packed.csv.zst": pa.compress(CLEAN, "zstd", asbytes=True),
+    "typed.parquet": as_parquet(),
+}
+
+
+@pytest.mark.parametrize("subset_mb", [64, 0.0005])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_clean_tables_records(name, subset_mb):
+    records(recipe="census", train=put("clean.csv", CLEAN), output="clean")
+    records(recipe="census", train=put(name, FORMS[name]), subset_mb=subset_mb)
+    assert list(record_files().values()) == list(record_files("clean").values())
+
+
+def census(**changes):
+    return ", ".join(changes.get(name, cell) for name, cell in zip(NAMES, ROWS[0], strict=True))
+
+
+@pytest.mark.parametrize("subset_mb", [64, 0.0005])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (census(income_50k="50000+"), r"column \"income_50k\" is '50000\+', not one of '50000\+\.', '- 50000\.'"),
+        (census(income_50k=""), 'column "income_50k" is missing'),
+        (census(marital_stat="never married"), 'column "marital_stat"'),
+        (census()[:60], r"\d+ cells, but a row has 42"),
+        (census(age="?"), r"column \"age\" is '\?', not a number"),
+        (census(age="nan"), "not a number"),
+        (census(age="1e40"), "too large for float32"),
+        (", ".join(NAMES), "column \"age\" is 'age'"),
+        (census(race='"open'), "broken quoting"),
+        (census(race="caf\udce9"), "not valid UTF-8"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_row_is_refused_by_its_line_and_nothing_is_written(line, message, subset_mb):
+    put("train.csv", CLEAN + b"\n" + line.encode(errors="surrogateescape"))
+    with pytest.raises(InputError, match=f"train.csv, line 22: .*{message}"):
+        records(recipe="census", subset_mb=subset_mb)
+    assert record_files() == {}
+
+
+def test_a_skipped_row_is_counted_and_gives_the_map_no_value():
+    table("train.csv", census(race="skipped", age="?"), census(race="kept"), "short")
+    report = records(recipe="census", max_malformed=2)
+    assert report.rows.model_dump() == {"read": 3, "written": 1, "dropped": {"malformed": 2}}
+    assert list(ids("race")) == ["kept"]
+    assert [entry["line"] for entry in read_rejects("out/records")] == [1, 3]
+
+
+def test_a_header_with_a_wrong_name_is_not_read_as_a_row():
+    put("train.csv", saved([["years", *NAMES[1:]], *ROWS]))
+    with pytest.raises(InputError, match='no column is called "age"'):
+        records(recipe="census", max_malformed=1)
+
+
+def test_one_row_is_one_record_and_rows_that_differ_in_one_cell_are_two():
+    records(
+        recipe="census", train=table("one.csv", census(income_50k="50000+.", marital_stat="Never married", age=" "))
+    )
+    assert (read("label"), read("dense_feature")[0][0]) == ([[1, 1]], 0)
+    records(recipe="census", train=table("two.csv", census(class_worker="a"), census(class_worker="b")), map_mode="fit")
+    assert [row[0] for row in read()] == [0, 1]
+
+
+def test_categories_are_text_and_only_the_empty_cell_is_missing():
+    table(
+        "train.csv",
+        *(census(race=a, det_ind_code=b) for a, b in [("NA", "0"), ("None", ""), ("", "00"), (" NA ", "0")]),
+    )
+    records(
+        recipe="census",
+        test=table("test.csv", census(det_ind_code="?", race="007"), census(det_ind_code="0", race="7")),
+    )
+    assert list(ids("race")) == ["NA", "None", "", "007", "7"]
+    assert list(ids("det_ind_code")) == ["0", "", "?"]
+    assert read(split="test")[1][1] == read()[0][1]
+
+
+def criteo(**changes):
+    cells = dict(zip(load_recipe("criteo-dlrm").columns, DAY[0].split("\t"), strict=True))
+    return "\t".join((cells | changes).values())
+
+
+def test_a_dlrm_id_never_leaves_its_slot():
+    table("train.csv", *(criteo(C6=f"{number:08x}") for number in range(5)))
+    with pytest.raises(InputError, match='"C6" has 5 values, too many for its slot_size of 3'):
+        records(recipe="criteo-dlrm", rows_per_record=1)
+    with pytest.raises(InputError, match="line 1: column \"C1\" is 'xyz', not a hexadecimal"):
+        records(recipe="criteo-dlrm", train=table("bad", criteo(C1="xyz")))
+
+
+def test_widedeep_reads_hex_as_text_repeats_no_row_and_keeps_large_ids_exact():
+    table("train.csv", *(criteo(C1="00000012", C2="1e500000", C26=f"{number:08x}") for number in range(5)))
+    for _ in range(2):
+        assert len(records(recipe="criteo-widedeep", rows_per_file=2).files) == 3
+        assert [row[-1] for row in read()] == [33_775_630 - 142_573 + number for number in range(5)]
+    assert (list(ids("C1")), list(ids("C2"))) == (["00000012", ""], ["1e500000", ""])
+
+
+def test_dense_values_are_filled_shifted_logged_and_bucketed():
+    table("train.csv", "-,0,10,2.5", "3,5,-1,0", "+1e1,10,,1")
+    columns = {
+        "a": {"role": "dense", "fill": 1, "shift": 1, "log": True, "missing": ["-"]},
+        "b": {"role": "dense", "buckets": 2},
+        "c": {"role": "dense", "buckets": [0, 10]},
+        "y": {"role": "label", "type": "float32"},
+    }
+    records(columns)
+    assert [row[0] for row in read("dense_feature")] == pytest.approx([math.log(2), math.log(4), math.log(11)])
+    assert (read(), read("label")) == ([[0, 5], [1, 3], [2, 4]], [[2.5], [0], [1]])
+    with pytest.raises(InputError, match="line 1: column \"a\" is '-1', which has no logarithm"):
+        records(columns, train=table("bad.csv", "-1,0,0,0"))
+
+
+def test_several_values_are_padded_and_never_cut_unasked():
+    tags = {"role": "multi", "length": 2}
+    table("train.csv", "tags,y", "a|b,1", ",0", " b ||,1")
+    records({"tags": tags, "y": "label"})
+    assert read() == [[2, 3], [1, 1], [3, 1]]
+    pq.write_table(pa.table({"tags": [["a", "b"], None, [None, "b"]], "y": [True, False, True]}), "train.parquet")
+    records({"tags": tags, "y": {"role": "label", "values": {"true": 1, "false": 0}}}, train="train.parquet")
+    assert (read(), read("label")) == ([[2, 3], [1, 1], [3, 1]], [[1], [0], [1]])
+    table("train.csv", "b|a|c,1")
+    with pytest.raises(InputError, match='line 1: column "tags" has 3 values, but its length is 2'):
+        records({"tags": tags, "y": "label"})
+    assert records({"tags": tags | {"truncate": True}, "y": "label"}).counts == {"truncated_cells": 1}
+    assert (read(), list(ids("tags"))) == ([[3, 2]], ["a", "b"])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_quoted_cells_survive_any_cut_and_any_chunk(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr("feedmill.records.tables.CHUNK_BYTES", rng.randint(1, 60))
+    cells = {'5" disk': '5" disk', '"a,\n""b"""': 'a,\n"b"', ' "x\r\n,y"': "x\r\n,y", '"q"': "q", "plain": "plain"}
+    chosen = rng.choices(list(cells), k=50)
+    table("train.csv", *(f"{number},{cell}" for number, cell in enumerate(chosen)))
+    records({"y": "label", "c": "categorical"}, subset_mb=rng.randint(20, 200) / 10**6)
+    assert read() == [[ids("c")[cells[cell]]] for cell in chosen]
+    assert read("label") == [[number] for number in range(50)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"a": "catgorical"}, {}, "columns.a.role: Input should be"),
+        ({"a": {"role": "categorical", "min_cont": 2}}, {}, "Did you mean min_count"),
+        ({"a": {"role": "categorical", "log": True}}, {}, "the role categorical has no key log"),
+        ({"a": "multi"}, {}, "give the length"),
+        ({"a": {"role": "dense", "buckets": [2, 1]}}, {}, "edges must rise"),
+        ({"a": "ignored"}, {}, "Every column is ignored"),
+        ({"a": "label"}, {"labels": ["b"]}, "labels must list"),
+        ({"a": "label"}, {"fiton": "all"}, "Did you mean fit_on"),
+    ],
+)
+def test_a_bad_recipe_is_refused(columns, options, message):
+    with pytest.raises(ConfigError, match=message):
+        records(columns, options)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_a_drafted_recipe_runs_as_it_is(name):
+    columns = {
+        "user_id": ["1", "2", "3"],
+        "a: #b": ["x", "y", "x"],
+        "price": ["1.5", "NA", "2"],
+        "tags": ["a|b", "", "c"],
+        "clicked": ["yes", "no", "no"],
+    }
+    put("a.csv", saved([list(columns), *zip(*columns.values(), strict=True)]))
+    pq.write_table(pa.table(columns), "a.parquet")
+    report = records(recipe=put("draft.yaml", cli("recipe", name).out.encode()), train=name)
+    assert {feature: each.columns for feature, each in report.features.items()} == {
+        "dense_feature": ["price"],
+        "label": ["clicked"],
+        "sparse_feature": ["user_id", "a: #b", "tags"],
+    }
+    assert read("label") == [[1], [0], [0]]
