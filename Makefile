@@ -26,10 +26,11 @@ docs: $(VENV)/.develops
 	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 bench: $(VENV)/.develops
-	$(if $(CORPUS),,$(error Name a JSON Lines corpus: make bench CORPUS=corpus.jsonl))
+	$(if $(and $(CORPUS),$(CENSUS)),,$(error Name the data: make bench CORPUS=corpus.jsonl CENSUS=folder))
 	$(INSTALL) '.[bench]'
 	$(BIN)/python benchmarks/text.py $(CORPUS)
 	$(BIN)/python benchmarks/instructions.py $(CORPUS)
+	$(BIN)/python benchmarks/tables.py $(CENSUS)
 
 # Pins what is installed now.
 constraints:

@@ -32,6 +32,7 @@ from feedmill.subsets import (
 
 DELIMITERS = ",\t;|"
 CHUNK_BYTES = 16 * 2**20
+PARSED_AT_ONCE_BYTES = 2**20  # fits the CPU's cache
 PARQUET_CHUNK_ROWS = 2**16
 TEXTS = pa.dictionary(pa.int32(), pa.string())
 
@@ -125,7 +126,7 @@ class _CsvParser:
                 pa.py_buffer(block),
                 pyarrow.csv.ReadOptions(
                     use_threads=False,
-                    block_size=len(block) + 1,
+                    block_size=PARSED_AT_ONCE_BYTES,
                     skip_rows=int(has_header),
                     column_names=list(map(str, range(self._width))),
                 ),

@@ -331,10 +331,10 @@ def test_parts_are_joined_for_a_template_that_takes_only_text():
 
 def test_what_a_template_leaves_out_is_counted_and_equal_sides_are_dropped():
     forgetful = WITH_TOOLS.replace("m.content", "m.content.split('</think>')[-1]")
-    report = run([chat("q", "<think>t</think>a"), chat("q", "<think>t</think>a", "q", "a")], forgetful)
+    report = run([chat("q", "<think>hmm</think>a"), chat("q", "<think>hmm</think>a", "q", "a")], forgetful)
     assert report.counts == {"samples_with_text_left_out": 1}
     assert "leaves out" in report.warnings[-1]
-    pairs = [{"prompt": "q", "chosen": "<think>t</think>a", "rejected": other} for other in ("a", "b")]
+    pairs = [{"prompt": "q", "chosen": "<think>hmm</think>a", "rejected": other} for other in ("a", "b")]
     assert run(pairs, forgetful).rows.dropped == {"same_sides": 1}
 
 
