@@ -31,6 +31,7 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/text.py $(CORPUS)
 	$(BIN)/python benchmarks/instructions.py $(CORPUS)
 	$(BIN)/python benchmarks/tables.py $(CENSUS)
+	$(BIN)/python benchmarks/embeddings.py
 
 # Pins what is installed now.
 constraints:

@@ -38,7 +38,8 @@ def measure(command: Sequence[object], **environment: str) -> Cost:
                 family = [process, *process.children(recursive=True)]
                 peak_bytes = max(peak_bytes, sum(member.memory_info().rss for member in family))
                 cpu_seconds |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
-            time.sleep(0.04)
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.04)
         wall_seconds = time.perf_counter() - start
         if process.returncode:
             log.seek(0)
@@ -53,8 +54,8 @@ def print_table(costs: dict[str, list[Cost]], baselines: dict[str, str]) -> None
     for name, runs in costs.items():
         cpu_seconds = statistics.median(cost.cpu_seconds for cost in runs)
         peak_mb = max(cost.peak_bytes for cost in runs) / 10**6
-        speed = f"{walls[baselines[name]] / walls[name]:.1f}x" if name in baselines else ""
-        print(f"| {name} | {walls[name]:.1f} | {cpu_seconds:.1f} | {peak_mb:,.0f} | {speed} |")
+        speed = f"{walls[baselines[name]] / walls[name]:.3g}x" if name in baselines else ""
+        print(f"| {name} | {walls[name]:.3g} | {cpu_seconds:.1f} | {peak_mb:,.0f} | {speed} |")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Prints reference.md from the config models."""
 
+from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.cli.options import describe_default, describe_field, own_fields_first
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.records.config import RecordsConfig
@@ -11,6 +12,7 @@ MODELS = {
     "records": RecordsConfig,
     "A recipe": Recipe,
     "A recipe's column": Column,
+    "checkpoint and diff": CheckpointConfig,
 }
 
 print("# Keys\n\n`make docs` writes this page from the config models.")

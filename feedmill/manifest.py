@@ -89,7 +89,7 @@ class Report(Model):
 
     job: str
     format_version: int = FORMAT_VERSION
-    status: Literal["ok"] = "ok"
+    status: Literal["ok", "failed"] = "ok"
     folder: str
     """Where the outputs were written. Their paths start from the manifest's own folder."""
     name: str

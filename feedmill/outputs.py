@@ -27,6 +27,11 @@ class Output:
     def at_prefix(cls, prefix: str, work_dir: str | None = None) -> Self:
         return cls(storage.parent(prefix), storage.name(prefix), work_dir)
 
+    @classmethod
+    def in_folder(cls, folder: str, name: str, work_dir: str | None = None) -> Self:
+        """For a job whose output is a whole folder, and which always uses the same name in it."""
+        return cls(folder, name, work_dir and storage.join(work_dir, storage.name(folder)))
+
     @property
     def prefix(self) -> str:
         return self.uri(self.name)

@@ -1,8 +1,10 @@
 """`feedmill inspect` and `feedmill verify`: plain calls that read an output and change nothing."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from feedmill import storage
+from feedmill.checkpoints.inspection import describe_checkpoints
 from feedmill.cli import terminal
 from feedmill.cli.options import Parser, whole_number
 from feedmill.cli.sequences import print_sequence
@@ -92,7 +94,7 @@ def verify(words: list[str]) -> ExitStatus:
         same = f", the same as {arguments.against}" if arguments.against else ""
         kinds = {"dataset": len(target.datasets), "TFRecord file": len(target.record_files)}
         whole = " and ".join(terminal.count(number, kind) for kind, number in kinds.items() if number)
-        terminal.say(f"OK: {whole} whole, {hashed}{same}.")
+        terminal.say(f"OK: {whole or 'the report is'} whole, {hashed}{same}.")
     return ExitStatus.CHECK_FAILED if problems else ExitStatus.DONE
 
 
@@ -123,10 +125,26 @@ def _print_record_file(file: RecordsInspection) -> None:
             terminal.say(f"    {name}: {feature.dtype} x {feature.count:,} [{', '.join(feature.values)}{more}]")
 
 
+def _print_checkpoints(checkpoints: list[dict[str, Any]], as_json: bool) -> ExitStatus:
+    if as_json:
+        terminal.print_json({"status": "ok", "checkpoints": checkpoints})
+        return ExitStatus.DONE
+    for checkpoint in checkpoints:
+        terminal.say(checkpoint["folder"], *(f"  {each['code']}: {each['message']}" for each in checkpoint["problems"]))
+        for name, table in checkpoint["tables"].items():
+            shapes = (f"    {slot}: float32 {shape}" for slot, shape in table["slots"].items())
+            terminal.say(f"  {name}: {terminal.count(table['keys'], 'key')}", *shapes)
+    return ExitStatus.DONE
+
+
 def inspect(words: list[str]) -> ExitStatus:
-    parser = _make_parser("inspect", "Show the counts and first samples of datasets or TFRecord files.")
+    parser = _make_parser(
+        "inspect", "Show the counts and first samples of datasets or TFRecord files, or the tables of a checkpoint."
+    )
     parser.add_argument("--samples", type=whole_number, default=3, metavar="N", help="how many to show (default: 3)")
     arguments = parser.parse_args(words)
+    if checkpoints := describe_checkpoints(arguments.path):
+        return _print_checkpoints(checkpoints, arguments.json)
     target = find_target(arguments.path)
     for problem in filter(None, [*target.problems, *map(dataset_problem, target.datasets)]):
         raise DamagedDatasetError(problem)

@@ -18,6 +18,8 @@ COMMANDS = {
     "preview": ("corpus", "show a tokenize config's first rows as the model will see them"),
     "records": ("records", "turn tables into a feature map and TFRecords"),
     "recipe": ("records", "draft a recipe for a table"),
+    "checkpoint": ("checkpoints", "wait for an embedding dump, then check or compare it"),
+    "diff": ("checkpoints", "check or compare embedding dumps at once, without Prefect"),
     "inspect": ("examine", "show what an output holds"),
     "verify": ("examine", "check that an output is whole"),
 }

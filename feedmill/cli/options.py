@@ -23,6 +23,7 @@ Flags = dict[str, dict[str, Any]]
 """A command's flags that are not config keys, with their arguments for argparse."""
 JOB_FLAGS: Flags = {"--dry-run": {"action": "store_true", "help": "show what a run would do, and write nothing"}}
 
+YAML_ENDINGS = (".yaml", ".yml")
 # Hydra puts a plus before a key that the file does not have.
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
@@ -75,7 +76,7 @@ def describe_default(field: FieldInfo) -> str:
 
 def own_fields_first(model: type[Model]) -> dict[str, FieldInfo]:
     """The job's own keys, then those that jobs share, then those without effect."""
-    shared = model.__mro__[1].model_fields  # type: ignore[attr-defined]
+    shared = {key for base in model.__mro__[1:] if base.__name__.endswith("JobConfig") for key in base.__annotations__}
     fields = model.model_fields.items()
     return dict(sorted(fields, key=lambda item: (NO_EFFECT in item[1].metadata, item[0] in shared)))
 
@@ -84,9 +85,10 @@ def _flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def make_parser(command: str, model: type[JobConfig], own_flags: Flags) -> Parser:
-    parser = Parser(command, model.__doc__, "%(prog)s [CONFIG.yaml] [key=value ...] [--some-key VALUE ...]")
-    parser.add_argument("config_file", nargs="?", metavar="CONFIG.yaml", help="a file with any of the keys below")
+def make_parser(command: str, model: type[JobConfig], own_flags: Flags, positional_keys: tuple[str, ...]) -> Parser:
+    first = "".join(f"[{key.upper()}] " for key in positional_keys)
+    parser = Parser(command, model.__doc__, f"%(prog)s {first}[CONFIG.yaml] [key=value ...] [--some-key VALUE ...]")
+    parser.add_argument("paths", nargs="*", metavar="CONFIG.yaml", help="a file with any of the keys below")
     for flag, details in own_flags.items():
         parser.add_argument(flag, **details)
     keys = parser.add_argument_group("keys")
@@ -154,10 +156,10 @@ def _sort_words(words: list[str], model: type[JobConfig], own_flags: Flags) -> t
             takes_more = field is not None and not equals and takes(field, list)
             continue
         # A shell's pattern can give paths that look like settings: --input lang=de/a.jsonl lang=en/a.jsonl
-        is_value = awaits_value or (takes_more and bool(glob.glob(word) or os.path.exists(word)))
+        is_value = awaits_value or (takes_more and bool(glob.glob(word))) or os.path.exists(word)
         if (pair := _OVERRIDE.fullmatch(word)) and not is_value:
             overrides.append((pair[1], pair[2]))
-        elif word.endswith((".yaml", ".yml")) and not awaits_value:
+        elif word.endswith(YAML_ENDINGS) and not awaits_value:
             for_argparse.insert(0, word)  # or a flag before it would take it as a value
         else:
             for_argparse.append(word)
@@ -166,12 +168,20 @@ def _sort_words(words: list[str], model: type[JobConfig], own_flags: Flags) -> t
 
 
 def parse_job(
-    command: str, model: type[Config], words: list[str], own_flags: Flags = JOB_FLAGS
+    command: str,
+    model: type[Config],
+    words: list[str],
+    own_flags: Flags = JOB_FLAGS,
+    positional_keys: tuple[str, ...] = (),
 ) -> tuple[Config, argparse.Namespace]:
     """Flags win over the file, and `key=value` over both."""
     for_argparse, overrides = _sort_words(words, model, own_flags)
-    arguments = make_parser(command, model, own_flags).parse_args(for_argparse)
-    values = _read_file(arguments.config_file, model) if arguments.config_file else {}
+    arguments = make_parser(command, model, own_flags, positional_keys).parse_intermixed_args(for_argparse)
+    files = [path for path in arguments.paths if path.endswith(YAML_ENDINGS) or not positional_keys]
+    others = [path for path in arguments.paths if path not in files]
+    if surplus := files[1:] + others[len(positional_keys) :]:
+        raise ConfigError(f"{surplus[0]} is one path too many. See feedmill {command} --help.")
+    values = (_read_file(files[0], model) if files else {}) | dict(zip(positional_keys, others, strict=False))
     for key, value in vars(arguments).items():
         if field := model.model_fields.get(key):
             values[key] = load_yaml(value, _flag(key), _is_free_form(field)) if takes(field, dict) else value

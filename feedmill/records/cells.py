@@ -81,8 +81,13 @@ def _as_integers(distinct: Any) -> tuple[Any, Any]:
 
 
 def _as_floats(distinct: Any) -> tuple[Array, Array]:
-    numbers, matches = _parse(distinct, NUMBER, pa.float64(), r"^\+")
-    return numbers.to_numpy(), _flags(matches)
+    is_present = pc.not_equal(distinct, MISSING)
+    try:
+        numbers = pc.if_else(is_present, distinct, "0").cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:  # only now is it worth finding out which of them are numbers
+        numbers, matches = _parse(distinct, NUMBER, pa.float64(), r"^\+")
+        return numbers.to_numpy(), _flags(matches)
+    return numbers, _flags(is_present) & np.isfinite(numbers)
 
 
 def _tidy_integers(distinct: Any) -> Any:

@@ -18,7 +18,7 @@ CENSUS_NAMES = {"train": "train_data_path", "test": "test_data_path", "output": 
 
 
 def output_at(folder: str, work_dir: str | None = None) -> Output:
-    return Output(folder, OUTPUT_NAME, work_dir and storage.join(work_dir, storage.name(folder)))
+    return Output.in_folder(folder, OUTPUT_NAME, work_dir)
 
 
 class RecordsConfig(RowJobConfig):

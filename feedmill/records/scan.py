@@ -47,20 +47,22 @@ def unpack_arrays(data: bytes) -> list[Array]:
     return arrays
 
 
-def _renumber(codes: Array, keys: Any) -> tuple[Array, Any]:
-    """Codes into a table of each key once, with its count, in the order in which the rows have them."""
+def _renumber(codes: Array, keys: Any, is_whole: bool) -> tuple[Array, Any]:
+    """Codes into a table of each key once, with its count, in the order in which the rows have them.
+
+    Arrow numbers texts in that order already, which holds for as long as every cell `is_whole`: none is left out.
+    """
     merged = keys.dictionary_encode()
-    flat = np.append(merged.indices.to_numpy(), np.int32(PADDING))[codes.ravel()]
-    is_value = flat != PADDING
-    in_order = pa.array(flat[is_value]).dictionary_encode()
-    flat[is_value] = new_codes = in_order.indices.to_numpy()
-    table = pa.record_batch(
-        {
-            "key": merged.dictionary.take(in_order.dictionary).cast(pa.large_string()),
-            "count": np.bincount(new_codes, minlength=len(in_order.dictionary)),
-        }
-    )
-    return flat.reshape(codes.shape).astype(np.min_scalar_type(-len(table) - 1)), table
+    if len(merged.dictionary) < len(keys):
+        codes = np.append(merged.indices.to_numpy(), np.int32(PADDING))[codes]
+    keys, values = merged.dictionary, codes
+    if not is_whole:
+        codes, is_value = codes.copy(), codes != PADDING
+        in_order = pa.array(codes[is_value]).dictionary_encode()
+        keys, values = keys.take(in_order.dictionary), in_order.indices.to_numpy()
+        codes[is_value] = values
+    table = pa.record_batch({"key": keys.cast(pa.large_string()), "count": np.bincount(values, minlength=len(keys))})
+    return codes.astype(np.min_scalar_type(-len(keys) - 1)), table
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class SubsetScanner:
         for name, converted in columns.items():
             values = converted.values[is_kept] if rejects else converted.values
             if used[name].is_category:
-                values, table = _renumber(values, converted.keys)
+                values, table = _renumber(values, converted.keys, is_whole=not rejects and values.ndim == 1)
                 key_tables.append(table)
             elif used[name].has_slot and len(present := values[~converted.is_empty[is_kept]]):
                 ranges[name] = (present.min(), present.max())

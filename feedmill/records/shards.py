@@ -51,8 +51,13 @@ class Format:
 
     @property
     def row_type(self) -> np.dtype[Any]:
-        widths = feature_widths(self.recipe)
-        return np.dtype([(feature, self.recipe.dtype_of(feature), (width,)) for feature, width in widths.items()])
+        """Ids are as narrow as the table allows, which makes them faster to move."""
+        recipe, of_ids = self.recipe, np.min_scalar_type(self.layout.table_size)
+        has_ids = {feature: recipe.columns[names[0]].has_slot for feature, names in recipe.features.items()}
+        widths = feature_widths(recipe).items()
+        return np.dtype(
+            [(name, of_ids if has_ids[name] else recipe.dtype_of(name), (width,)) for name, width in widths]
+        )
 
     def rows_for(self, values: int) -> int:
         """Whole records' worth of rows with about this many values."""
@@ -144,7 +149,9 @@ class WriteUnit:
                 for name in names:
                     column = columns[name][skipped:]
                     if name in ids:  # the code of padding is -1, and so finds the id that is appended
-                        column = np.append(ids[name], slots[name].padding_id or 0)[column]
+                        column = (
+                            np.append(ids[name], slots[name].padding_id or 0).astype(rows[feature].dtype).take(column)
+                        )
                     elif name in slots:
                         column = slots[name].bucket_ids(column)
                     values.append(np.atleast_2d(column.T))

@@ -137,7 +137,7 @@ class _CsvParser:
             )
         except pa.ArrowInvalid:
             return None
-        count = block.count(b"\n") + (not block.endswith(b"\n"))
+        count = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) + (not block.endswith(b"\n"))
         if table.num_rows != count - has_header or (b"\r" in block and block.count(b"\r") != block.count(b"\r\n")):
             return None
         cells = {name: table[position].combine_chunks() for name, position in names.items()}

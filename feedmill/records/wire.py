@@ -16,6 +16,7 @@ Array = NDArray[Any]
 
 HEADER = np.dtype([("length", "<u8"), ("crc", "<u4")])
 FOOTER = np.dtype("<u4")
+WORD_BYTES = 8
 # The tags of length-delimited protobuf fields 1, 2 and 3.
 FIELD_1, FIELD_2, FIELD_3 = b"\x0a", b"\x12", b"\x1a"
 
@@ -38,19 +39,34 @@ def _fixed(data: bytes) -> _Span:
     return _Span(np.frombuffer(data, np.uint8)[None], True, len(data))
 
 
+def _spread(numbers: Array, width: int) -> tuple[Array, Array]:
+    """Each number's first `width` varint bytes in one word of its own type, and a word with a 1 in each used byte."""
+    data, is_used = numbers & 127, np.ones_like(numbers)
+    for place in range(1, width + 1):
+        if 7 * place < 8 * numbers.itemsize:
+            rest = numbers >> 7 * place
+            goes_on = np.minimum(rest, 1)
+            data |= goes_on << 8 * place - 1
+            if place < width:
+                data |= (rest & 127) << 8 * place
+                is_used |= goes_on << 8 * place
+    return data, is_used
+
+
 def _varints(values: Array) -> _Span:
     """Of a matrix with a row for each record. A negative number takes ten bytes."""
-    unsigned = values.astype(np.int64, copy=False).view(np.uint64)
-    largest = int(unsigned.max())
-    width, rest = max(1, -(-largest.bit_length() // 7)), unsigned.astype(np.min_scalar_type(largest))
-    data, is_used = np.empty((*values.shape, width), np.uint8), np.ones((*values.shape, width), bool)
-    for place in range(width):
-        goes_on = rest > 127
-        data[..., place] = rest.astype(np.uint8) & 127 | goes_on.view(np.uint8) << 7
-        if place + 1 < width:
-            is_used[..., place + 1], rest = goes_on, rest >> 7
-    is_used = is_used.reshape(len(values), -1)
-    return _Span(data.reshape(len(values), -1), is_used, np.count_nonzero(is_used, axis=1))
+    unsigned = values if values.dtype.kind == "u" else values.astype(np.int64, copy=False).view(np.uint64)
+    width = max(1, -(-int(unsigned.max()).bit_length() // 7))
+    if width > WORD_BYTES:
+        unsigned = np.ascontiguousarray(unsigned)
+        # The first eight bytes fill one word, and the other two go in a second.
+        words = [_spread(unsigned, WORD_BYTES), _spread(unsigned >> 7 * WORD_BYTES, WORD_BYTES)]
+        data, is_used = (np.stack(parts, axis=-1) for parts in zip(*words, strict=True))
+        is_used[..., 1] &= ~(unsigned < 2 ** (7 * WORD_BYTES)).astype(np.uint64)
+    else:
+        data, is_used = _spread(unsigned.astype(f"<u{1 << (width - 1).bit_length()}", order="C"), width)
+    sizes = np.bitwise_count(is_used).reshape(len(values), -1).sum(axis=1, dtype=np.int64)
+    return _Span(data.view(np.uint8).reshape(len(values), -1), is_used.view(bool).reshape(len(values), -1), sizes)
 
 
 def _size(spans: list[_Span]) -> Array:

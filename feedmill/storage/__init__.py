@@ -13,14 +13,20 @@ from feedmill.errors import MissingFileError
 from feedmill.hashing import Hasher
 from feedmill.storage import local
 from feedmill.storage.base import Backend, FileInfo, Listing, Ticket
-from feedmill.storage.paths import absolute, is_s3, join, name, parent, real
+from feedmill.storage.paths import absolute, is_local, is_s3, join, name, parent, real
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-__all__ = ["FileInfo", "Listing", "Ticket", "absolute", "is_s3", "join", "name", "parent", "real"]
+__all__ = ["FileInfo", "Listing", "Ticket", "absolute", "is_local", "is_s3", "join", "name", "parent", "real"]
 
 BLOCK_BYTES = 4 * 2**20
+
+
+def _other_backend(uri: str) -> Backend:
+    from feedmill.storage.other import OtherBackend
+
+    return OtherBackend(uri)
 
 
 @contextmanager
@@ -35,7 +41,7 @@ def backend(uri: str) -> Iterator[Backend]:
             raise s3.explain(uri, error) from error
     else:
         try:
-            yield local.LocalBackend()
+            yield local.LocalBackend() if is_local(uri) else _other_backend(uri)
         except OSError as error:
             raise local.explain(uri, error) from error
 

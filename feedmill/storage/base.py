@@ -15,6 +15,8 @@ class FileInfo:
     """Differs after any change to the file: change times and inode, or the ETag."""
     settled: bool = True
     """False while the file is so new that one more change could leave `version` as it is."""
+    changed_ns: int = 0
+    """When it last changed, by the storage's clock, if that is known."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ def _describe(path: str, status: os.stat_result) -> FileInfo:
     # Change times come from a clock that ticks every few milliseconds, or on some disks every second or two.
     tick_ns = SECOND_NS // 20 if status.st_ctime_ns % SECOND_NS else 2 * SECOND_NS
     version = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
-    return FileInfo(path, status.st_size, version, settled=time.time_ns() - status.st_ctime_ns > tick_ns)
+    return FileInfo(path, status.st_size, version, time.time_ns() - status.st_ctime_ns > tick_ns, status.st_ctime_ns)
 
 
 def release_cache(file: BinaryIO, moved_bytes: int) -> None:

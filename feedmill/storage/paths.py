@@ -9,24 +9,28 @@ def is_s3(uri: str) -> bool:
     return uri.startswith("s3://")
 
 
-def absolute(path: str) -> str:
-    """The one spelling of a user's path, with no closing slash."""
+def is_local(uri: str) -> bool:
+    return "://" not in uri
+
+
+def absolute(path: str, is_any_scheme: bool = False) -> str:
+    """The one spelling of a user's path, with no closing slash. Schemes other than S3 can only be read."""
     scheme, separator, rest = path.removeprefix("file://").partition("://")
     if not separator:
         expanded = os.path.expanduser(scheme)
         # After a link, ".." is the parent of the link's target, which only the file system knows.
         before, dots, after = f"{expanded}/".rpartition("../")
         return os.path.abspath(os.path.join(os.path.realpath(before + dots), after) if dots else expanded)
-    if scheme != "s3":
+    if scheme != "s3" and not is_any_scheme:
         raise ConfigError(f"{scheme}:// is not supported. Use a local path or s3://bucket/key.")
     if "@" in rest.partition("/")[0]:
-        raise ConfigError("An s3:// path must not hold credentials. Set AWS_ACCESS_KEY_ID and its secret.")
-    return f"s3://{rest.rstrip('/')}"
+        raise ConfigError("A path must not hold credentials. Set them in the environment, as AWS_ACCESS_KEY_ID is.")
+    return f"{scheme}://{rest.rstrip('/')}"
 
 
 def real(uri: str) -> str:
     """Without links."""
-    return uri if is_s3(uri) else os.path.realpath(uri)
+    return os.path.realpath(uri) if is_local(uri) else uri
 
 
 def join(folder: str, *names: str) -> str:

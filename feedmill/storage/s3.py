@@ -75,6 +75,10 @@ def explain(uri: str, error: BaseException) -> FeedmillError:
     return InputError(f"{uri}: storage refused the request ({first_line(error)}). Check the path.")
 
 
+def _describe(uri: str, size_bytes: int, entry: dict[str, Any]) -> FileInfo:
+    return FileInfo(uri, size_bytes, entry["ETag"], changed_ns=int(entry["LastModified"].timestamp() * 1e9))
+
+
 class S3Reader(io.RawIOBase):
     def __init__(self, info: FileInfo) -> None:
         self._info, self._position = info, 0
@@ -137,7 +141,7 @@ class S3Backend:
             head = call("head_object", uri)
         except FileNotFoundError:
             return None
-        return FileInfo(uri, head["ContentLength"], head["ETag"])
+        return _describe(uri, head["ContentLength"], head)
 
     def list_folder(self, uri: str) -> Listing:
         bucket, key = _split(uri)
@@ -149,7 +153,7 @@ class S3Backend:
                 f"s3://{bucket}/{folder['Prefix'].removesuffix('/')}" for folder in page.get("CommonPrefixes", [])
             )
             listing.files.extend(
-                FileInfo(f"s3://{bucket}/{file['Key']}", file["Size"], file["ETag"])
+                _describe(f"s3://{bucket}/{file['Key']}", file["Size"], file)
                 for file in page.get("Contents", [])
                 if not file["Key"].endswith("/")
             )

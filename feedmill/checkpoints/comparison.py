@@ -1,0 +1,172 @@
+"""Comparing two tables over the keys that they share, whatever the order of their rows."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+
+from feedmill import progress, storage
+from feedmill.checkpoints import tables
+from feedmill.checkpoints.config import Closeness
+from feedmill.checkpoints.differences import Differences, exact_sum
+from feedmill.checkpoints.tables import VALUE, Array, Slot, Table
+from feedmill.workers import map_in_order
+
+STEP_BYTES = 2**18  # stays in the CPU's cache
+WINDOW_BYTES = 32 * 2**20
+NO_ROW = -1
+
+
+@dataclass(frozen=True)
+class Join:
+    keys: Array
+    partners: Array
+    """For each stored row of the test side: its key, and the golden row with that key or NO_ROW."""
+    facts: dict[str, Any]
+
+
+def join_keys(test: Table, golden: Table, max_keys: int, threads: int) -> Join:
+    (keys, rows), (golden_keys, golden_rows) = map_in_order(Table.index, [test, golden], threads)
+    counts = len(keys), len(golden_keys)
+    only = {"test": keys[:0], "golden": keys[:0]}
+    if not np.array_equal(keys, golden_keys):
+        places = np.searchsorted(golden_keys, keys)
+        is_shared = (places < len(golden_keys)) & (np.append(golden_keys, 0)[places] == keys)
+        places = places[is_shared]
+        only = {"test": keys[~is_shared], "golden": np.delete(golden_keys, places)}
+        keys, rows, golden_rows = keys[is_shared], rows[is_shared], golden_rows[places]
+    by_row, partners = np.empty(test.stored_rows, keys.dtype), np.full(test.stored_rows, NO_ROW)
+    by_row[rows], partners[rows] = keys, golden_rows
+    facts: dict[str, Any] = {
+        "keys_test": counts[0],
+        "keys_golden": counts[1],
+        "keys_shared": len(keys),
+        "key_overlap": len(keys) / (sum(counts) - len(keys)) if any(counts) else 1.0,
+    }
+    for side, odd in only.items():
+        facts |= {
+            f"keys_only_in_{side}": list(map(str, odd[:max_keys].tolist())),
+            f"keys_only_in_{side}_count": len(odd),
+        }
+    return Join(by_row, partners, facts)
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """Row i of `test` goes with row `partners[i]` of `golden`."""
+
+    test: Array
+    golden: Array
+    partners: Array
+    keys: Array
+
+
+def _fits_in_memory(size_bytes: int) -> bool:
+    return size_bytes < os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+
+
+def _pairs_through_a_file(test: Slot, golden: Slot, join: Join) -> Iterator[_Pairs]:
+    """Sorts the test rows by their window of the golden side, so that both are read once, from start to end."""
+    window_rows, row_bytes = golden.rows_in(WINDOW_BYTES), test.dim * VALUE.itemsize
+    windows = join.partners // window_rows
+    rows = np.argsort(windows, kind="stable")[np.count_nonzero(windows == NO_ROW) :]
+    sizes = np.bincount(windows[rows], minlength=golden.size_bytes // row_bytes // window_rows + 1)
+    starts = np.cumsum(sizes) - sizes
+    with storage.backend("the temporary folder"), TemporaryFile() as spilled:
+        filled = starts.copy()
+        for start, block in test.blocks(WINDOW_BYTES):
+            of_block = windows[start : start + len(block)]
+            order = np.argsort(of_block, kind="stable")
+            numbers, firsts = np.unique(of_block[order], return_index=True)
+            for window, members in zip(numbers, np.split(order, firsts[1:]), strict=True):
+                if window != NO_ROW:
+                    spilled.seek(filled[window] * row_bytes)
+                    spilled.write(block[members].data)
+                    filled[window] += len(members)
+        spilled.seek(0)
+        for window, (start, block) in enumerate(golden.blocks(WINDOW_BYTES)):
+            members = rows[starts[window] : starts[window] + sizes[window]]
+            theirs = np.frombuffer(spilled.read(len(members) * row_bytes), VALUE).reshape(-1, test.dim)
+            yield _Pairs(theirs, block, join.partners[members] - start, join.keys[members])
+
+
+def _pairs(test: Slot, golden: Slot, join: Join, threads: int) -> Iterator[_Pairs]:
+    if not _fits_in_memory(test.size_bytes + golden.size_bytes):
+        yield from _pairs_through_a_file(test, golden, join)
+        return
+    all_test, all_golden = map_in_order(Slot.mapped, [test, golden], threads)
+    if all_golden is None:
+        yield from _pairs_through_a_file(test, golden, join)
+        return
+    step = test.rows_in(tables.BLOCK_BYTES)
+    blocks = (
+        test.blocks() if all_test is None else ((at, all_test[at : at + step]) for at in range(0, len(all_test), step))
+    )
+    for start, block in blocks:
+        progress.advance(0)
+        span = slice(start, start + len(block))
+        partners, keys = join.partners[span], join.keys[span]
+        is_shared = partners != NO_ROW
+        yield (
+            _Pairs(block, all_golden, partners, keys)
+            if is_shared.all()
+            else _Pairs(block[is_shared], all_golden, partners[is_shared], keys[is_shared])
+        )
+
+
+def _compare_pairs(pairs: _Pairs, closeness: Closeness, max_magnitude: float) -> Differences:
+    """Equal rows of ordinary numbers, which are the most, need only their norm."""
+    total, step = Differences(), max(1, STEP_BYTES // (pairs.test.shape[1] * VALUE.itemsize))
+    with np.errstate(all="ignore"):
+        squares = np.einsum("ij,ij->i", pairs.test, pairs.test)
+        is_plain = squares < np.float32(min(max_magnitude, 1e19) ** 2 / 2)
+    for start in range(0, len(pairs.test), step):
+        span = slice(start, start + step)
+        test, golden = pairs.test[span], pairs.golden.take(pairs.partners[span], axis=0, mode="clip")
+        if (is_unequal := test != golden).any():
+            is_plain[span] &= ~is_unequal.any(axis=1)
+        if not is_plain[span].all():
+            odd = ~is_plain[span]
+            total.add(Differences.of_rows(test[odd], golden[odd], pairs.keys[span][odd], closeness))
+    total.sums["equal"] = exact_sum(squares[is_plain])
+    return total
+
+
+@dataclass(frozen=True)
+class TableComparison:
+    test: Table
+    golden: Table
+    closeness: dict[str, Closeness]
+    """By slot."""
+    max_magnitude: float
+    max_keys: int
+    ranks: int | None
+
+    def _compare_slot(self, name: str, join: Join, threads: int) -> dict[str, Any]:
+        test, golden, total = self.test.slots[name], self.golden.slots[name], Differences()
+        dims = {"dim_test": test.dim, "dim_golden": golden.dim}
+        if test.dim != golden.dim:
+            return dims
+        if join.facts["keys_shared"]:
+            pairs = _pairs(test, golden, join, threads)
+            for part in map_in_order(
+                lambda each: _compare_pairs(each, self.closeness[name], self.max_magnitude), pairs, threads
+            ):
+                total.add(part)
+        facts = total.describe(join.facts["keys_shared"] * test.dim, self.max_keys, self.ranks)
+        return dims | facts | {"has_huge_value": total.maxima.get("largest", 0) > self.max_magnitude}
+
+    def run(self, threads: int) -> dict[str, Any]:
+        join, ours, theirs = (
+            join_keys(self.test, self.golden, self.max_keys, threads),
+            self.test.slots,
+            self.golden.slots,
+        )
+        return join.facts | {
+            "slots_only_in_test": sorted(ours.keys() - theirs),
+            "slots_only_in_golden": sorted(theirs.keys() - ours),
+            "slots": {name: self._compare_slot(name, join, threads) for name in ours if name in theirs},
+        }

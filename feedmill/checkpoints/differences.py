@@ -1,0 +1,162 @@
+"""How far two slots' rows differ. No figure depends on the order of the rows, or on how they are cut into blocks."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from feedmill.checkpoints.config import Closeness
+from feedmill.checkpoints.tables import Array
+
+# PyTorch's defaults for float32: what another order of additions may cause.
+ROUNDING = Closeness(rtol=1.3e-6, atol=1e-5, equal_nan=True)
+RELATIVE_LIMITS = {"share_within_0.1%": 0.001, "share_within_0.5%": 0.005}
+WORST_ROWS, SHOWN_COLUMNS = 5, 64
+LEAST_POWER = -50
+
+
+def is_close(test: Array, golden: Array, closeness: Closeness) -> Array:
+    """For float64."""
+    with np.errstate(all="ignore"):
+        within = np.abs(test - golden) <= closeness.atol + closeness.rtol * np.abs(golden)
+    close: Array = (test == golden) | (within & np.isfinite(test) & np.isfinite(golden))
+    return close | (np.isnan(test) & np.isnan(golden)) if closeness.equal_nan else close
+
+
+def exact_sum(values: Array) -> Fraction:
+    """Of finite numbers, without the rounding that would make their order matter."""
+    mantissas, exponents = np.frexp(values.astype(np.float64, copy=False))
+    high, least = np.floor(mantissas * 2.0**27), int(exponents.min(initial=0))
+    halves = (np.bincount(exponents - least, half) for half in (high, (mantissas * 2.0**27 - high) * 2.0**26))
+    total = sum(((int(a) << 26) + int(b)) << shift for shift, (a, b) in enumerate(zip(*halves, strict=True)) if a or b)
+    return total * Fraction(2) ** (least - 53)
+
+
+def strict_number(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def round_up(value: float) -> float:
+    """To two digits, and a little more, so that a printed tolerance passes."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1) if value else 0
+    return float(f"{(math.floor(value / unit + 1e-9) + 1) * unit:.2g}") if value else 0.0
+
+
+@dataclass
+class Differences:
+    """Of some pairs of rows. `add` merges those of others."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    sums: dict[str, Fraction] = field(default_factory=dict)
+    maxima: dict[str, float] = field(default_factory=dict)
+    powers: Counter[int] = field(default_factory=Counter)
+    mismatched_keys: list[Array] = field(default_factory=list)
+    worst: list[tuple[float, int, int, Array, Array]] = field(default_factory=list)
+    """The largest difference as a negative number, the key, the column and both rows."""
+
+    def add(self, other: "Differences") -> None:
+        self.counts.update(other.counts)
+        self.powers.update(other.powers)
+        self.sums |= {name: self.sums.get(name, 0) + value for name, value in other.sums.items()}
+        self.maxima |= {name: max(self.maxima.get(name, 0), value) for name, value in other.maxima.items()}
+        self.mismatched_keys += other.mismatched_keys
+        self.worst = sorted(self.worst + other.worst, key=lambda row: row[:2])[:WORST_ROWS]
+
+    @classmethod
+    def of_rows(cls, test: Array, golden: Array, keys: Array, closeness: Closeness) -> "Differences":
+        """In float64, so only for the rows that need it."""
+        test, golden = test.astype(np.float64), golden.astype(np.float64)
+        is_finite, is_mismatch = np.isfinite(test) & np.isfinite(golden), ~is_close(test, golden, closeness)
+        counts = {
+            "elements_unequal": test != golden,
+            "elements_mismatched": is_mismatch,
+            "keys_beyond_rounding": (is_mismatch & ~is_close(test, golden, ROUNDING)).any(axis=1),
+        }
+        shown = test, golden
+        if not is_finite.all():
+            counts |= {"nan_test": np.isnan(test), "nan_golden": np.isnan(golden), "not_finite": ~is_finite}
+            counts |= {
+                "inf_test": np.isinf(test),
+                "inf_golden": np.isinf(golden),
+                "incurable": is_mismatch & ~is_finite,
+            }
+            test, golden = np.where(is_finite, test, 0), np.where(is_finite, golden, 0)
+        gaps, sizes = np.abs(test - golden), np.abs(golden)
+        relative = np.divide(gaps, sizes, out=np.zeros_like(gaps), where=sizes > 0)
+        is_off_zero = (sizes == 0) & (gaps > 0)
+        counts |= {name: (relative >= limit) | is_off_zero for name, limit in RELATIVE_LIMITS.items()}
+        maxima = {
+            "max_rel_diff": relative.max(),
+            "least_atol": (gaps - closeness.rtol * sizes).max(),
+            "largest": max(np.abs(test).max(), sizes.max()),
+        }
+        terms = {"gaps": gaps, "squared_gaps": gaps**2, "test": test**2, "golden": golden**2, "products": test * golden}
+        row_gaps = gaps.max(axis=1)
+        worst = [row for row in np.lexsort((keys, -row_gaps))[:WORST_ROWS] if row_gaps[row]]
+        powers = np.bincount((np.floor(np.log10(gaps[gaps > 0])) - LEAST_POWER).astype(np.intp))
+        return cls(
+            Counter({name: int(np.count_nonzero(flags)) for name, flags in counts.items()}),
+            {name: exact_sum(values.sum(axis=1)) for name, values in terms.items()},
+            {name: float(value) for name, value in maxima.items()},
+            Counter({int(power) + LEAST_POWER: int(powers[power]) for power in np.flatnonzero(powers)}),
+            [keys[is_mismatch.any(axis=1)]],
+            [
+                (-float(row_gaps[r]), int(keys[r]), int(gaps[r].argmax()), shown[0][r].copy(), shown[1][r].copy())
+                for r in worst
+            ],
+        )
+
+    def _cosine(self) -> float | None:
+        test, golden, products = (
+            self.sums.get(name, 0) + self.sums.get("equal", 0) for name in ("test", "golden", "products")
+        )
+        return (
+            math.copysign(math.sqrt(Fraction(products) ** 2 / (test * golden)), products) if test and golden else None
+        )
+
+    def describe(self, elements: int, max_keys: int, ranks: int | None) -> dict[str, Any]:
+        counts, keys = self.counts, np.sort(np.concatenate([np.empty(0, np.int64), *self.mismatched_keys]))
+        finite = elements - counts["not_finite"]
+        worst = [
+            {"key": str(key), "abs_diff": -gap, "column": column}
+            | {
+                side: list(map(strict_number, row[:SHOWN_COLUMNS].tolist()))
+                for side, row in zip(("test", "golden"), rows, strict=True)
+            }
+            for gap, key, column, *rows in self.worst
+        ]
+        largest = None
+        if self.worst:
+            _, key, column, test, golden = self.worst[0]
+            largest = {"key": str(key), "column": column, "test": float(test[column]), "golden": float(golden[column])}
+        plain = [
+            "elements_unequal",
+            "elements_mismatched",
+            "nan_test",
+            "nan_golden",
+            "inf_test",
+            "inf_golden",
+            "keys_beyond_rounding",
+        ]
+        by_rank = np.bincount(keys % ranks, minlength=ranks).tolist() if ranks and len(keys) else None
+        return {
+            "elements_compared": elements,
+            **{name: counts[name] for name in plain},
+            "keys_mismatched": list(map(str, keys[:max_keys].tolist())),
+            "keys_mismatched_count": len(keys),
+            "keys_mismatched_by_rank": by_rank,
+            "max_abs_diff": -self.worst[0][0] if self.worst else 0.0,
+            "max_abs_at": largest,
+            "max_rel_diff": self.maxima.get("max_rel_diff", 0.0),
+            "least_atol": None if counts["incurable"] else max(self.maxima.get("least_atol", 0.0), 0.0),
+            "mean_abs_diff": float(self.sums.get("gaps", 0) / finite) if finite else None,
+            "l2_distance": math.sqrt(self.sums.get("squared_gaps", 0)),
+            "cosine": self._cosine(),
+            **{name: 1 - counts[name] / finite if finite else None for name in RELATIVE_LIMITS},
+            "histogram": {f"1e{power}": self.powers[power] for power in sorted(self.powers)},
+            "worst_rows": worst,
+        }

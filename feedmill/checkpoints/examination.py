@@ -1,0 +1,117 @@
+"""The work on a survey. `diff` and the flow share this, and differ only in how they run the pieces of work."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from feedmill.checkpoints.arrays import PartCheck
+from feedmill.checkpoints.comparison import TableComparison
+from feedmill.checkpoints.config import PARTS, Closeness, DiffConfig, Part
+from feedmill.checkpoints.dumps import Step
+from feedmill.checkpoints.health import TableCheck
+from feedmill.checkpoints.judging import NO_FACTS, Facts, StepJudge, conclude, drift
+from feedmill.checkpoints.survey import Side, Survey, take_survey
+from feedmill.errors import MissingFileError, NotReadyError
+from feedmill.workers import usable_cores
+
+Work = TableCheck | TableComparison | PartCheck
+RunAll = Callable[[Sequence[Work]], list[Facts]]
+
+EXACTLY = Closeness(rtol=0, atol=0, equal_nan=True)
+
+
+def _run(work: dict[Any, Work], run_all: RunAll) -> dict[Any, Facts]:
+    return dict(zip(work, run_all(list(work.values())), strict=True))
+
+
+def _table_checks(config: DiffConfig, survey: Survey) -> dict[Any, Work]:
+    reads_rows = not config.golden and not survey.found.problems
+    return {
+        (step, side, name): TableCheck(table, reads_rows and side == "test", config.max_keys)
+        for step, sides in survey.steps.items()
+        for side in sides
+        for name, table in sides[side].whole_tables.items()
+    }
+
+
+def all_work(config: DiffConfig, survey: Survey) -> list[Work]:
+    comparisons = (work for step, sides in survey.steps.items() for _, work in _comparisons(config, step, sides))
+    return [*_table_checks(config, survey).values(), *comparisons]
+
+
+def _check_tables(config: DiffConfig, survey: Survey, run_all: RunAll) -> dict[tuple[Step, str, str], Facts]:
+    checked = _run(_table_checks(config, survey), run_all)
+    for (step, side, name), facts in checked.items():
+        if keys := facts["duplicate_keys"]:
+            found = survey.found.at(step=step) if len(survey.steps) > 1 else survey.found
+            count = facts["duplicate_keys_count"]
+            message = f"Table {name} of the {side} side repeats {count:,} of its keys, such as {keys[0]}."
+            if side == "previous":
+                found.warn("no_drift", f"Drift is not reported: {message}")
+                survey.steps[step].pop(side, None)
+            else:
+                found.at(side=side, table=name).problem("duplicate_keys", message, keys=keys)
+    return checked
+
+
+def _comparisons(config: DiffConfig, step: Step, sides: dict[str, Side]) -> Iterator[tuple[Any, Work]]:
+    test, judged = sides["test"], {name: side for name, side in sides.items() if name != "previous"}
+    for other in sorted(sides.keys() - {"test"}):
+        for name, table in test.whole_tables.items():
+            if theirs := sides[other].tables.get(name):
+                closeness = {
+                    slot: EXACTLY if other == "previous" else config.closeness(f"{name}/{slot}") for slot in table.slots
+                }
+                limits = (config.max_magnitude, config.max_keys, config.ranks or test.dump.rank_count)
+                yield (step, other, name), TableComparison(table, theirs, closeness, *limits)
+    for part in test.parts:
+        files, steps = {name: side.parts[part] for name, side in judged.items()}, {n: s.step for n, s in judged.items()}
+        yield (step, "parts", part), PartCheck(part, files, steps, config)
+
+
+def _judge(config: DiffConfig, survey: Survey, run_all: RunAll) -> dict[Step, tuple[Facts, dict[Part, bool]]]:
+    checked = _check_tables(config, survey, run_all)
+    if survey.found.problems:
+        return {}
+    work = dict(pair for step, sides in survey.steps.items() for pair in _comparisons(config, step, sides))
+    compared, steps = _run(work, run_all), {}
+    for step, sides in survey.steps.items():
+        judge = StepJudge(config, sides, survey.found.at(step=step) if len(survey.steps) > 1 else survey.found)
+
+        def tables(side: str, step: Step = step) -> Facts:
+            results = checked if side == "test" else compared
+            return {name: facts for (at, of, name), facts in results.items() if (at, of) == (step, side)}
+
+        facts, parts = dict(NO_FACTS), dict[Part, bool]()
+        for part in filter(config.parts.__contains__, PARTS):
+            if part == "sparse":
+                more, parts[part] = judge.sparse(tables("golden" if config.golden else "test"))
+            else:
+                more, parts[part] = judge.arrays(part, compared[step, "parts", part])
+            facts |= more
+        if "previous" in sides:
+            facts["drift"] = drift(tables("previous"), sides["test"], sides["previous"])
+        steps[step] = facts, parts
+    return steps
+
+
+def examine(config: DiffConfig, survey: Survey, run_all: RunAll, look_again: Callable[[], Survey]) -> Facts:
+    """The report. A result counts only if the files are the same after reading as before."""
+    before = survey.fingerprint
+    try:
+        steps, error = _judge(config, survey, run_all), None
+    except (MissingFileError, NotReadyError) as raised:
+        steps, error = {}, raised
+    if look_again().fingerprint != before:
+        survey.found.problem("changed", "The files changed while they were read.")
+    elif error:
+        raise error
+    return conclude(config, survey, steps)
+
+
+def diff(config: DiffConfig) -> Facts:
+    """The check as a plain call: it waits for nothing and stores nothing."""
+    config = config.resolved()
+    threads = config.workers or usable_cores()
+    return examine(
+        config, take_survey(config), lambda work: [each.run(threads) for each in work], lambda: take_survey(config)
+    )

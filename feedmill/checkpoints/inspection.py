@@ -1,0 +1,29 @@
+"""A dump's tables, slots and shapes."""
+
+from typing import Any
+
+from feedmill import storage
+from feedmill.checkpoints.dumps import Dump
+from feedmill.checkpoints.findings import Findings
+from feedmill.checkpoints.structure import KEYS, check_tables
+
+
+def _has_tables(dump: Dump) -> bool:
+    folders = (uri for table in dump.list_folder(dump.path).folders for uri in dump.list_folder(table).folders)
+    return any(storage.name(uri) in (KEYS, "rank0") for uri in folders)
+
+
+def describe_checkpoints(path: str) -> list[dict[str, Any]]:
+    """Nothing if the path is no dump."""
+    dump, described = Dump(storage.absolute(path, is_any_scheme=True)), []
+    if dump.is_checkpoint_folder and not _has_tables(dump):
+        return []
+    for step in sorted(dump.steps(with_others=False), key=lambda step: step or 0):
+        tables, found = {}, Findings()
+        for name, table in check_tables(dump, step, found).items():
+            if table:
+                keys = table.stored_rows if len(table.layers) == 1 else len(table.keys())
+                tables[name] = {"keys": keys, "slots": {slot: [keys, each.dim] for slot, each in table.slots.items()}}
+        folder = dump.checkpoint_folder(step) or dump.path
+        described.append({"folder": folder, "step": step, "tables": tables, "problems": found.problems})
+    return described

@@ -1,0 +1,110 @@
+"""One look at both sides: which steps there are, and whether their structure is whole. No row is read."""
+
+from dataclasses import dataclass, field
+
+from feedmill import storage
+from feedmill.checkpoints.arrays import Files, find_files
+from feedmill.checkpoints.config import PARTS, DiffConfig, Part
+from feedmill.checkpoints.dumps import Dump, Step
+from feedmill.checkpoints.findings import Findings
+from feedmill.checkpoints.structure import check_tables
+from feedmill.checkpoints.tables import Table
+from feedmill.storage import FileInfo
+
+STEP_PLACEHOLDER = "{step}"
+
+
+@dataclass
+class Side:
+    dump: Dump
+    step: Step
+    tables: dict[str, Table | None] = field(default_factory=dict)
+    parts: dict[Part, Files] = field(default_factory=dict)
+
+    @property
+    def whole_tables(self) -> dict[str, Table]:
+        return {name: table for name, table in self.tables.items() if table}
+
+    @property
+    def files(self) -> list[FileInfo]:
+        of_tables = [file for table in self.whole_tables.values() for file in table.files]
+        return of_tables + [file for files in self.parts.values() for file in files.values()]
+
+
+@dataclass
+class Survey:
+    steps: dict[Step, dict[str, Side]]
+    """For each step: `test`, and perhaps `golden` and `previous`."""
+    found: Findings
+
+    def files(self, *sides: str) -> list[FileInfo]:
+        of_sides = (side for step in self.steps.values() for name, side in step.items() if name in sides or not sides)
+        return list({file.uri: file for side in of_sides for file in side.files}.values())
+
+    @property
+    def fingerprint(self) -> list[object]:
+        """What must be the same after reading as before."""
+        return [*((file.uri, file.version) for file in self.files("test", "golden")), *self.found.problems]
+
+
+def _choose_steps(config: DiffConfig, test: Dump, golden: Dump | None) -> list[Step]:
+    if config.step is not None:
+        return [config.step]
+    dumps = [test, golden] if golden else [test]
+    if golden and all(dump.is_checkpoint_folder for dump in dumps):
+        return [test.own_step if test.own_step == golden.own_step else None]
+    named: set[Step] = {dump.own_step for dump in dumps if dump.own_step is not None}
+    steps = named or {step for dump in dumps for step in dump.steps(with_others=config.parts != ["sparse"])}
+    return [*sorted(step for step in steps if step is not None)] or [None]
+
+
+def _ranks(config: DiffConfig, dumps: list[Dump]) -> list[int]:
+    if config.rank is not None:
+        return [config.rank]
+    ranks = set(range(config.ranks or max(dump.rank_count or 1 for dump in dumps)))
+    for dump in dumps:
+        ranks |= {rank for rank, _ in dump.batches()} | set(dump.losses())
+    return sorted(ranks)
+
+
+def _previous(config: DiffConfig, step: Step, found: Findings) -> Side | None:
+    assert config.previous
+    if config.previous.isdecimal():
+        test = Dump(config.test)
+        side = Side(Dump(storage.parent(config.test)) if test.own_step is not None else test, int(config.previous))
+    else:
+        dump = Dump(config.previous)
+        steps = sorted(each for each in dump.steps(with_others=False) if each is not None)
+        earlier = [each for each in steps if step is None or each < step] or steps[:1]
+        side = Side(dump, earlier[-1] if earlier else None)
+    own = Findings()
+    side.tables = check_tables(side.dump, side.step, own, config.read_rank_slices)
+    if own.problems:
+        found.warn("no_drift", f"Drift is not reported: {own.problems[0]['message']}")
+    return None if own.problems else side
+
+
+def take_survey(config: DiffConfig, marker: str = "_SUCCESS") -> Survey:
+    test, survey = Dump(config.test), Survey({}, Findings())
+    is_by_step = STEP_PLACEHOLDER in (config.golden or "")
+    golden = Dump(config.golden) if config.golden and not is_by_step else None
+    for step in (steps := _choose_steps(config, test, golden)):
+        if config.golden and is_by_step:
+            golden = Dump(config.golden.replace(STEP_PLACEHOLDER, "" if step is None else str(step)))
+        dumps = {"test": test} | ({"golden": golden} if golden else {})
+        sides = survey.steps[step] = {
+            name: Side(dump, dump.own_step if step is None else step) for name, dump in dumps.items()
+        }
+        at_step = survey.found.at(step=step) if len(steps) > 1 else survey.found
+        for name, side in sides.items():
+            found = at_step.at(side=name)
+            for part in filter(config.parts.__contains__, PARTS):
+                if part == "sparse":
+                    side.tables = check_tables(side.dump, step, found, config.read_rank_slices, marker)
+                else:
+                    side.parts[part] = find_files(
+                        side.dump, part, side.step, _ranks(config, list(dumps.values())), found.at(part=part)
+                    )
+        if config.previous and "sparse" in config.parts and (earlier := _previous(config, sides["test"].step, at_step)):
+            sides["previous"] = earlier
+    return survey
