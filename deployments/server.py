@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 from feedmill.errors import ConfigError, NotReadyError, first_line
@@ -19,25 +19,28 @@ def prepare_environment() -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 
-def _check_server(api_url: str) -> None:
+@contextmanager
+def _connected(api_url: str) -> Iterator[None]:
+    """The flow takes over the client that checks the server."""
     import httpx
-    from prefect.client.orchestration import get_client
+    from prefect.context import SyncClientContext
 
     parts = urlsplit(api_url)
     shown = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    try:
-        with get_client(sync_client=True) as client:
-            client.api_version()
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code < 500:
-            raise ConfigError(
-                f"The Prefect server at {shown} answers {error.response.status_code}. "
-                "Check PREFECT_API_URL, which ends in /api, and PREFECT_API_AUTH_STRING."
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(SyncClientContext.get_or_create()).client.api_version()
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code < 500:
+                raise ConfigError(
+                    f"The Prefect server at {shown} answers {error.response.status_code}. "
+                    "Check PREFECT_API_URL, which ends in /api, and PREFECT_API_AUTH_STRING."
+                ) from error
+            raise NotReadyError(
+                f"The Prefect server at {shown} is unreachable ({first_line(error)}). "
+                "Start it, or unset PREFECT_API_URL to use a temporary one."
             ) from error
-        raise NotReadyError(
-            f"The Prefect server at {shown} is unreachable ({first_line(error)}). "
-            "Start it, or unset PREFECT_API_URL to use a temporary one."
-        ) from error
+        yield
 
 
 @contextmanager
@@ -47,8 +50,8 @@ def prefect_server() -> Iterator[None]:
 
     settings = get_current_settings()
     if settings.api.url:
-        _check_server(settings.api.url)
-        yield
+        with _connected(settings.api.url):
+            yield
         return
 
     from prefect.events.worker import EventsWorker

@@ -1,5 +1,6 @@
 """What all job commands share: run the flow or describe what it would do, then print the result."""
 
+import ctypes
 import gc
 import importlib
 import logging
@@ -20,6 +21,7 @@ from feedmill.outputs import REJECTS_SUFFIX
 from feedmill.planning import Plan
 
 SHOWN_SUBSETS = 20
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class PlannedSubset(Model):
@@ -52,8 +54,17 @@ class _StandardError(logging.Handler):
         terminal.tell(record.getMessage())
 
 
+def _keep_freed_memory() -> None:
+    """glibc would hand each large buffer back to the system, only to fault its pages in again for the next batch."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
+        mallopt(M_TOP_PAD, 64 * 2**20)
+
+
 def run_flow(module: str, name: str, config: JobConfig) -> Any:
     prepare_environment()
+    _keep_freed_memory()
     with redirect_stdout(sys.stderr), terminal.progress_bar():
         # Prefect's import makes a great many objects that live as long as we do: collecting them is wasted time.
         gc.disable()

@@ -1,5 +1,6 @@
 """From a column's cells to keys and numbers. Only the distinct texts are worked on, and rows point to them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,12 +46,16 @@ class Texts:
     def is_missing(self) -> Array:
         return _flags(pc.equal(self.distinct, MISSING))
 
+    def missing_cells(self) -> Array:
+        return self.is_missing.take(self.codes)
+
 
 @dataclass
 class Converted:
     values: Array
     """For each row: a number, a code into `keys`, or for a multi column a row of codes."""
-    is_empty: Array
+    find_empty: Callable[[], Array]
+    """For each row, whether the cell is missing. It is seldom needed."""
     keys: Any = None
     problems: dict[int, str] = field(default_factory=dict)
     """By row."""
@@ -112,7 +117,7 @@ def _convert_multi(cells: Any, column: Column, missing: list[str]) -> Converted:
     lists = cells if pa.types.is_list(cells.type) else pc.split_pattern(cells.cast(pa.string()), column.separator)
     texts, rows = Texts.of(pc.list_flatten(lists), missing), pc.list_parent_indices(lists).to_numpy()
     keys, problems = _as_keys(texts, column, rows)
-    is_value = ~texts.is_missing[texts.codes]
+    is_value = ~texts.missing_cells()
     codes, rows = texts.codes[is_value], rows[is_value]
     counts = np.bincount(rows, minlength=len(cells))
     places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
@@ -121,7 +126,7 @@ def _convert_multi(cells: Any, column: Column, missing: list[str]) -> Converted:
     if not column.truncate:
         why = f"values, but its length is {column.length} (raise it, or set truncate)"
         problems |= {row: f"has {counts[row]} {why}" for row in np.flatnonzero(counts > column.length).tolist()}
-    return Converted(values, counts == 0, keys, problems, counts > column.length)
+    return Converted(values, lambda: counts == 0, keys, problems, counts > column.length)
 
 
 def _fits_float32(numbers: Array) -> Array:
@@ -140,7 +145,7 @@ def _convert_dense(texts: Texts, column: Column) -> Converted:
     problems |= _problems(texts, ~is_number & ~is_missing, "not a number (if it means none, list it in missing)")
     with np.errstate(all="ignore"):
         stored = numbers if column.has_slot else numbers.astype(np.float32)
-    return Converted(stored[texts.codes], is_missing[texts.codes], problems=problems)
+    return Converted(stored.take(texts.codes), texts.missing_cells, problems=problems)
 
 
 def _convert_label(texts: Texts, column: Column) -> Converted:
@@ -156,7 +161,7 @@ def _convert_label(texts: Texts, column: Column) -> Converted:
         numbers, is_number = _as_floats(texts.distinct)
         is_good, why = is_number & _fits_float32(numbers), "not a number"
     values = np.where(is_good, numbers, 0).astype(column.type)[texts.codes]
-    return Converted(values, texts.is_missing[texts.codes], problems=_problems(texts, ~is_good, why))
+    return Converted(values, texts.missing_cells, problems=_problems(texts, ~is_good, why))
 
 
 def convert(cells: Any, column: Column, recipe_missing: list[str]) -> Converted:
@@ -166,5 +171,5 @@ def convert(cells: Any, column: Column, recipe_missing: list[str]) -> Converted:
     texts = Texts.of(cells, missing)
     if column.role == "categorical":
         keys, problems = _as_keys(texts, column)
-        return Converted(texts.codes, texts.is_missing[texts.codes], keys, problems)
+        return Converted(texts.codes, texts.missing_cells, keys, problems)
     return _convert_dense(texts, column) if column.role == "dense" else _convert_label(texts, column)

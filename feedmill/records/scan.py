@@ -47,6 +47,11 @@ def unpack_arrays(data: bytes) -> list[Array]:
     return arrays
 
 
+def _narrowed(numbers: Array) -> Array:
+    is_natural = numbers.dtype.kind == "i" and 0 <= numbers.min(initial=0) <= numbers.max(initial=0) < 2**32
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0))) if is_natural else numbers
+
+
 def _renumber(codes: Array, keys: Any, is_whole: bool) -> tuple[Array, Any]:
     """Codes into a table of each key once, with its count, in the order in which the rows have them.
 
@@ -89,23 +94,26 @@ class SubsetScanner:
             for name, converted in reversed(columns.items())
             for row, problem in converted.problems.items()
         }
-        # As spreadsheets leave them below a table. Where such a row would be a good one, it is kept.
-        is_empty = np.logical_and.reduce([converted.is_empty for converted in columns.values()])
-        chunk.rejects |= {int(chunk.lines[row]): EMPTY_ROW if is_empty[row] else why for row, why in rejects.items()}
+        if rejects:
+            # As spreadsheets leave them below a table. Where such a row would be a good one, it is kept.
+            is_empty = np.logical_and.reduce([converted.find_empty() for converted in columns.values()])
+            chunk.rejects |= {
+                int(chunk.lines[row]): EMPTY_ROW if is_empty[row] else why for row, why in rejects.items()
+            }
         is_kept = np.ones(len(chunk.lines), bool)
         is_kept[list(rejects)] = False
 
-        arrays, key_tables, ranges, counts = [chunk.lines[is_kept]], [], {}, Counter[str]()
+        arrays, key_tables, ranges, counts = [_narrowed(chunk.lines[is_kept])], [], {}, Counter[str]()
         for name, converted in columns.items():
             values = converted.values[is_kept] if rejects else converted.values
             if used[name].is_category:
                 values, table = _renumber(values, converted.keys, is_whole=not rejects and values.ndim == 1)
                 key_tables.append(table)
-            elif used[name].has_slot and len(present := values[~converted.is_empty[is_kept]]):
+            elif used[name].has_slot and len(present := values[~converted.find_empty()[is_kept]]):
                 ranges[name] = (present.min(), present.max())
             if converted.truncated is not None:
                 counts["truncated_cells"] += int(converted.truncated[is_kept].sum())
-            arrays.append(values)
+            arrays.append(_narrowed(values) if used[name].role == "label" else values)
         summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges)
         return _Scanned(chunk, summary, pack_arrays(arrays), _pack_tables(key_tables), counts)
 
@@ -148,7 +156,7 @@ class StoredChunk:
     def read_rows(self, recipe: Recipe) -> tuple[Array, dict[str, Array]]:
         """Each row's line in its file, and the columns."""
         lines, *columns = unpack_arrays(self.stage.read_bytes(self.receipt, "rows"))
-        return lines + self.lines_before, dict(zip(recipe.used, columns, strict=True))
+        return lines.astype(np.int64) + self.lines_before, dict(zip(recipe.used, columns, strict=True))
 
 
 def stored_chunks(stage: Stage, done: list[Done]) -> list[StoredChunk]:

@@ -34,7 +34,6 @@ DELIMITERS = ",\t;|"
 CHUNK_BYTES = 16 * 2**20
 PARSED_AT_ONCE_BYTES = 2**20  # fits the CPU's cache
 PARQUET_CHUNK_ROWS = 2**16
-TEXTS = pa.dictionary(pa.int32(), pa.string())
 
 csv.field_size_limit(2**31 - 1)
 
@@ -101,6 +100,13 @@ def cut_table(file: FileInfo, recipe: Recipe, subset_bytes: int) -> list[Subset]
     return cut_csv(file, subset_bytes, layout, QuoteTracker(layout["delimiter"], skips_blank=True))
 
 
+def _distinct_texts(column: Any) -> Any:
+    """Only each distinct cell is checked for UTF-8."""
+    parts = column.dictionary_encode().chunks or [pa.array([], pa.binary()).dictionary_encode()]
+    indices = pa.concat_arrays([part.indices for part in parts])
+    return pa.DictionaryArray.from_arrays(indices, parts[-1].dictionary.cast(pa.string()), safe=False)
+
+
 class _CsvParser:
     def __init__(self, subset: Subset) -> None:
         self._subset, self._delimiter = subset, subset.layout["delimiter"]
@@ -118,7 +124,8 @@ class _CsvParser:
 
     def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:
         """With Arrow, if each line is one good row. Arrow passes over broken quotes, and counts no lines."""
-        if block.startswith(b"\xef\xbb\xbf") or (b'"' in block and not self._plain_quotes.fullmatch(block)):
+        has_quotes = b'"' in block
+        if block.startswith(b"\xef\xbb\xbf") or (has_quotes and not self._plain_quotes.fullmatch(block)):
             return None
         names = {name: str(position) for name, position in self._positions.items()}
         try:
@@ -130,17 +137,17 @@ class _CsvParser:
                     skip_rows=int(has_header),
                     column_names=list(map(str, range(self._width))),
                 ),
-                pyarrow.csv.ParseOptions(delimiter=self._delimiter),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter, quote_char=has_quotes and '"'),
                 pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(names.values(), TEXTS), include_columns=list(names.values())
+                    column_types=dict.fromkeys(names.values(), pa.binary()), include_columns=list(names.values())
                 ),
             )
+            cells = {name: _distinct_texts(table[position]) for name, position in names.items()}
         except pa.ArrowInvalid:
             return None
         count = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) + (not block.endswith(b"\n"))
         if table.num_rows != count - has_header or (b"\r" in block and block.count(b"\r") != block.count(b"\r\n")):
             return None
-        cells = {name: table[position].combine_chunks() for name, position in names.items()}
         return Chunk(cells, np.arange(1 + has_header, count + 1) + lines_before, lines_before + count)
 
     def exactly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk:

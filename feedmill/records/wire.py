@@ -6,6 +6,7 @@ needs. One selection of the bytes in use then gives the file's content.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import google_crc32c
@@ -70,7 +71,8 @@ def _varints(values: Array) -> _Span:
 
 
 def _size(spans: list[_Span]) -> Array:
-    return np.atleast_1d(sum(span.sizes for span in spans))
+    sizes = np.atleast_1d(sum(sorted((span.sizes for span in spans), key=np.size)))
+    return sizes[:1] if (sizes == sizes[0]).all() else sizes
 
 
 def _field(tag: bytes, content: list[_Span]) -> list[_Span]:
@@ -98,19 +100,28 @@ def _headers(lengths: Array) -> Array:
     return np.asarray(headers.view(np.uint8).reshape(-1, HEADER.itemsize)[places])
 
 
+def _lay_out(spans: list[_Span], places: list[slice], matrix: Array, is_used: Array) -> None:
+    """Those spans that have as many rows as the matrix."""
+    for span, columns in zip(spans, places, strict=True):
+        if len(span.data) == len(matrix):
+            matrix[:, columns] = span.data
+            if span.is_used is not True:
+                is_used[:, columns] = span.is_used
+
+
 def encode_records(features: dict[str, Array]) -> Array:
     """A record for each row of these matrices, none of which is empty. Entries keep the order given."""
     count = len(next(iter(features.values())))
     payload = _field(FIELD_1, [span for name, values in features.items() for span in _entry(name, values)])
     lengths = np.broadcast_to(_size(payload), count)
     spans = [_Span(_headers(lengths), True, HEADER.itemsize), *payload, _fixed(bytes(FOOTER.itemsize))]
-    shape = (count, sum(span.data.shape[1] for span in spans))
-    matrix, is_used, start = np.empty(shape, np.uint8), np.ones(shape, bool), 0
-    for span in spans:
-        columns = slice(start, start := start + span.data.shape[1])
-        matrix[:, columns] = span.data
-        if span.is_used is not True:
-            is_used[:, columns] = span.is_used
+    width = sum(span.data.shape[1] for span in spans)
+    places = [slice(*ends) for ends in pairwise(accumulate([0, *(span.data.shape[1] for span in spans)]))]
+    # What all records have alike is laid out once, since each copy of a few columns costs a pass over the rows.
+    matrix, is_used = np.zeros((1, width), np.uint8), np.ones((1, width), bool)
+    _lay_out(spans, places, matrix, is_used)
+    matrix, is_used = matrix.repeat(count, axis=0), is_used.repeat(count, axis=0)
+    _lay_out(spans, places, matrix, is_used)
     records = matrix[is_used]
     ends = np.cumsum(lengths + HEADER.itemsize + FOOTER.itemsize) - FOOTER.itemsize
     crcs = _masked_crcs(records.tobytes(), ends - lengths, ends)
