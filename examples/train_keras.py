@@ -14,6 +14,7 @@ from feedmill.records import load_dataset
 
 def main(output: str) -> None:
     keras.utils.set_random_seed(0)
+    keras.config.disable_interactive_logging()
     manifest = json.loads(Path(output, "records.manifest.json").read_text())
     features = manifest["features"]
     train, test = (load_dataset(output, split).batch(256).cache() for split in ("train", "test"))

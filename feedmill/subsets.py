@@ -78,20 +78,26 @@ def cut_lines(file: FileInfo, subset_bytes: int, layout: dict[str, Any]) -> list
 class QuoteTracker:
     """Follows a CSV file's quotes from line end to line end, as a parser would."""
 
-    def __init__(self, delimiter: str, skips_blank: bool = False) -> None:
+    def __init__(self, delimiter: str, skips_blank: bool = False, is_quoting: bool = True) -> None:
         # A quote opens a cell only at the cell's start; elsewhere, as in 5" disk, it is text.
         ends = re.escape(delimiter.encode()) + rb"\r\n"
         at_start = rb"(?:(?<![^%s])|(?<=\A\xef\xbb\xbf)%s)" % (ends, rb"|(?<=[%s] )" % ends if skips_blank else b"")
         self._outside = re.compile(rb'(?:[^"]++|%s"(?:[^"]++|"")*+"|(?!%s)")*+' % (at_start, at_start))
-        self._is_inside = False
+        self._is_quoting, self._is_inside = is_quoting, False
 
     def ends_inside(self, lines: bytes) -> bool:
-        if b'"' in lines:
+        if self._is_quoting and b'"' in lines:
             closing = _REST_OF_QUOTED.match(lines) if self._is_inside else None
             if closing or not self._is_inside:
                 scanned = self._outside.match(lines, closing.end() if closing else 0)
                 self._is_inside = scanned is not None and scanned.end() < len(lines)
         return self._is_inside
+
+
+def could_be_several_rows(cells: list[str]) -> bool:
+    """Whether a tab-separated row with a quoted line break would also make sense if its quotes were text."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: QuoteTracker) -> list[Subset]:

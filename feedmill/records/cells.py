@@ -1,5 +1,6 @@
 """From a column's cells to keys and numbers. Only the distinct texts are worked on, and rows point to them."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +40,7 @@ class Texts:
         encoded = cells if pa.types.is_dictionary(cells.type) else cells.fill_null(MISSING).dictionary_encode()
         distinct = pc.utf8_trim_whitespace(encoded.dictionary)
         if missing:
-            distinct = pc.if_else(pc.is_in(distinct, pa.array([text.strip() for text in missing])), MISSING, distinct)
+            distinct = pc.if_else(pc.is_in(distinct, pa.array(missing)), MISSING, distinct)
         return cls(distinct, encoded.indices.to_numpy())
 
     @property
@@ -62,7 +63,9 @@ class Converted:
     truncated: Array | None = None
 
 
-def _problems(texts: Texts, is_bad: Array, why: str, rows: Array | None = None) -> dict[int, str]:
+def _problems(
+    texts: Texts, is_bad: Array, why: str, rows: Array | None = None, for_missing: str = ""
+) -> dict[int, str]:
     """`rows` has each cell's row, where that is not its position."""
     if not is_bad.any():
         return {}
@@ -70,7 +73,7 @@ def _problems(texts: Texts, is_bad: Array, why: str, rows: Array | None = None) 
     found = texts.distinct.take(texts.codes[places]).to_pylist()
     owners = places if rows is None else rows[places]
     return {
-        row: f"is {text!r:.80}, {why}" if text else "is missing"
+        row: f"is {text!r:.80}, {why}" if text else f"is missing{for_missing}"
         for row, text in zip(owners.tolist(), found, strict=True)
     }
 
@@ -114,7 +117,9 @@ def _as_keys(texts: Texts, column: Column, rows: Array | None = None) -> tuple[A
 
 def _convert_multi(cells: Any, column: Column, missing: list[str]) -> Converted:
     assert column.length
-    lists = cells if pa.types.is_list(cells.type) else pc.split_pattern(cells.cast(pa.string()), column.separator)
+    if not pa.types.is_list((lists := cells).type):
+        whole = Texts.of(cells, missing)  # a marker such as N/A may hold the separator
+        lists = pc.split_pattern(whole.distinct, column.separator).take(whole.codes)
     texts, rows = Texts.of(pc.list_flatten(lists), missing), pc.list_parent_indices(lists).to_numpy()
     keys, problems = _as_keys(texts, column, rows)
     is_value = ~texts.missing_cells()
@@ -134,14 +139,17 @@ def _fits_float32(numbers: Array) -> Array:
         return np.asarray(np.isfinite(numbers.astype(np.float32)))
 
 
-def _convert_dense(texts: Texts, column: Column) -> Converted:
-    (numbers, is_number), is_missing = _as_floats(texts.distinct), texts.is_missing
+def _convert_dense(texts: Texts, column: Column, missing: list[str]) -> Converted:
+    numbers, is_number = _as_floats(texts.distinct)
+    if markers := [float(text) for text in missing if re.fullmatch(NUMBER, text, re.ASCII)]:  # -999.0 is -999 too
+        texts = Texts(pc.if_else(is_number & np.isin(numbers, markers), MISSING, texts.distinct), texts.codes)
+    is_missing = texts.is_missing
     numbers = np.where(is_missing, column.fill, numbers)
     with np.errstate(all="ignore"):
         numbers = numbers + column.shift if column.shift else numbers  # adding 0 would turn -0 into 0
         numbers = np.log(numbers) if column.log else numbers
     why = "which has no logarithm (set shift or fill)" if column.log else "too large for float32"
-    problems = _problems(texts, ~_fits_float32(numbers), why)
+    problems = _problems(texts, ~_fits_float32(numbers), why, for_missing=f", and gets the fill, {why}")
     problems |= _problems(texts, ~is_number & ~is_missing, "not a number (if it means none, list it in missing)")
     with np.errstate(all="ignore"):
         stored = numbers if column.has_slot else numbers.astype(np.float32)
@@ -150,8 +158,9 @@ def _convert_dense(texts: Texts, column: Column) -> Converted:
 
 def _convert_label(texts: Texts, column: Column) -> Converted:
     if column.values is not None:
-        allowed = _tidy_integers(pa.array([text.strip() for text in column.values], pa.string()))
-        places = pc.index_in(_tidy_integers(texts.distinct), allowed).fill_null(-1).to_numpy()
+        allowed = pa.array([text.strip() for text in column.values], pa.string())
+        as_number = pc.index_in(_tidy_integers(texts.distinct), _tidy_integers(allowed))
+        places = pc.coalesce(pc.index_in(texts.distinct, allowed), as_number).fill_null(-1).to_numpy()
         numbers, is_good = np.array([*column.values.values(), 0])[places], places >= 0
         why = f"not one of {name_some(list(map(repr, column.values)))}"
     elif column.type == "int64":
@@ -164,12 +173,11 @@ def _convert_label(texts: Texts, column: Column) -> Converted:
     return Converted(values, texts.missing_cells, problems=_problems(texts, ~is_good, why))
 
 
-def convert(cells: Any, column: Column, recipe_missing: list[str]) -> Converted:
-    missing = recipe_missing + column.missing
+def convert(cells: Any, column: Column, missing: list[str]) -> Converted:
     if column.role == "multi":
         return _convert_multi(cells, column, missing)
     texts = Texts.of(cells, missing)
     if column.role == "categorical":
         keys, problems = _as_keys(texts, column)
         return Converted(texts.codes, texts.missing_cells, keys, problems)
-    return _convert_dense(texts, column) if column.role == "dense" else _convert_label(texts, column)
+    return _convert_dense(texts, column, missing) if column.role == "dense" else _convert_label(texts, column)

@@ -38,11 +38,11 @@ def _sample_csv(uri: str) -> tuple[dict[str, Cells], bool]:
     if not any(rows):
         raise InputError(f"{uri} has no row to draft a recipe from.")
     columns = list(zip(*rows, strict=True))
-    has_header = not any(_is_number(first) or first in rest for first, *rest in columns) and len(set(rows[0])) == len(
-        columns
-    )
+    named = [(first, rest) for first, *rest in columns if first]
+    unlike_the_rest = sum(first not in rest for first, rest in named)
+    has_header = not any(_is_number(first) for first, _ in named) and 3 * unlike_the_rest > 2 * len(named)
     if has_header:
-        return {first: rest for first, *rest in columns}, True
+        return dict(named), True
     return {f"column_{number}": list(cells) for number, cells in enumerate(columns, 1)}, False
 
 
@@ -81,14 +81,15 @@ def _guess(name: str, cells: Cells, is_label: bool) -> str:
         return f"{{role: multi, length: {max(len(c if isinstance(c, list) else c.split('|')) for c in present)}}}"
     distinct = set(present)
     if is_label:
-        return _as_label(distinct)
+        return _as_label(distinct - USUAL_MARKERS)
     if len(distinct) == len(present) >= 100 and not any(map(_is_number, distinct)):
         return "ignored"
     numbers, markers = distinct - USUAL_MARKERS, sorted(distinct & USUAL_MARKERS)
     is_code = ID_NAME.fullmatch(name) or any(re.match(r"0\d", cell) for cell in numbers)
     if numbers and all(map(_is_number, numbers)) and not is_code:
         return f"{{role: dense, missing: {_quote(markers)}}}" if markers else "dense"
-    return "categorical"
+    is_integer = all(re.fullmatch(r"-?(0|[1-9]\d*)(\.0)?", cell) for cell in distinct)
+    return "{role: categorical, key: integer}" if is_integer else "categorical"
 
 
 def draft_recipe(uri: str) -> str:
@@ -100,7 +101,8 @@ def draft_recipe(uri: str) -> str:
     lines = [
         "# A draft from the table's first rows. Check every role, and above all the label and its values.",
         "# Roles: categorical, multi, dense, label, ignored.",
-        f"header: {_quote(has_header)}",
+        *([] if labels else ["# No column looks like the label. Choose one."]),
+        f"header: {_quote(has_header)}  # check this: a first line that is a header is no row",
         "columns:",
     ]
     for name, cells in columns.items():

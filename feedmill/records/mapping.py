@@ -19,7 +19,7 @@ from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.records import numbering
 from feedmill.records.cells import Array
 from feedmill.records.config import MAP_FILE, RecordsConfig
-from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, locate
+from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, locate, places_in
 from feedmill.records.recipe import Recipe
 from feedmill.records.scan import StoredChunk, pack_arrays
 
@@ -49,6 +49,13 @@ def _read_map(uri: str, recipe: Recipe) -> FeatureMap:
             f'{uri} was made by another recipe: they differ in column "{differing[0]}". Use that recipe, or another '
             "output; map_mode=fit numbers all values anew, which makes trained embeddings useless."
         )
+    for name, column in recipe.categories.items():
+        markers = pa.array([text for text in recipe.missing_in(column) if text], pa.large_string())
+        if (is_value := places_in(markers, feature_map.entries[name]["value"].combine_chunks()) != NO_ID).any():
+            raise ConfigError(
+                f'In {uri}, {markers[is_value.argmax()].as_py()!r} is a value of column "{name}". As a missing marker '
+                "it would get another id. Remove it from missing, or use another output."
+            )
     return feature_map
 
 

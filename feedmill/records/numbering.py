@@ -67,14 +67,20 @@ def _slot_is_full(name: str, column: Column, values: int) -> InputError:
 
 def _bucket_slot(name: str, column: Column, offset: int, chunks: list[StoredChunk]) -> Slot:
     if isinstance(column.buckets, list):
-        return Slot(column=name, offset=offset, size=len(column.buckets) + 1, edges=column.buckets)
+        return Slot(
+            column=name,
+            offset=offset,
+            size=len(column.buckets) + 1,
+            edges=column.buckets,
+            is_tolerant=column.tolerant_edges,
+        )
     assert column.buckets
     ends = [end for chunk in chunks for end in chunk.summary.ranges.get(name, ())]
     if not ends:
         raise InputError(f'Column "{name}" is missing in every row, so it has no range to cut. List its bucket edges.')
     low, high = min(ends), max(ends)
     edges = [*(np.arange(1, column.buckets) * ((high - low) / column.buckets) + low).tolist(), high]
-    return Slot(column=name, offset=offset, size=column.buckets + 1, edges=edges, is_tolerant=True)
+    return Slot(column=name, offset=offset, size=column.buckets + 1, edges=edges, is_tolerant=column.tolerant_edges)
 
 
 def _fit_column(name: str, recipe: Recipe, offset: int, counted: Counted) -> tuple[Slot, Any]:

@@ -100,7 +100,7 @@ def plan_scan(config: RecordsConfig) -> ScanPlan:
     recipe = load_recipe(config.recipe)
     inputs = {"train": _find_tables(config, config.train), "test": _find_tables(config, config.test or [])}
     files: list[FileInfo] = [file for split in SPLITS for file in inputs[split].files]
-    parsing = recipe.model_dump(mode="json", include={"columns", "header", "delimiter", "missing"})
+    parsing = recipe.model_dump(mode="json", include={"columns", "header", "delimiter", "quoting", "missing"})
     stage = Stage(
         folder=storage.join(config.target.work_folder, "subsets"),
         recipe={"stage": f"scan {STAGE_VERSION}", "recipe": parsing},
@@ -162,9 +162,19 @@ def _refuse_strangers(config: RecordsConfig) -> None:
         )
 
 
+def _refuse_namesakes(config: RecordsConfig) -> None:
+    output = config.target
+    listed = {file.path for file in manifest.outputs} if (manifest := output.read_manifest()) else set()
+    if output.rejects_path not in listed and storage.stat(uri := output.uri(output.rejects_path)):
+        raise ConfigError(f"{uri}: feedmill did not write this, and would replace it. Move it away.")
+    if MAP_FILE not in listed and config.map_mode == "fit" and storage.stat(uri := output.uri(MAP_FILE)):
+        raise ConfigError(f"{uri}: feedmill did not write this here, and map_mode=fit would replace it. Move it away.")
+
+
 def check_output(plan: ScanPlan) -> None:
     """Refuse what can be refused before any work is done."""
     _refuse_strangers(plan.config)
+    _refuse_namesakes(plan.config)
     earlier_map(plan.config, plan.recipe)
 
 

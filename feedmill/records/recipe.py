@@ -21,7 +21,7 @@ _OF_CATEGORIES = {"missing", "key", "modulo", "min_count", "slot_size", "hash_bu
 OPTIONS: dict[Role, set[str]] = {
     "categorical": _OF_CATEGORIES,
     "multi": _OF_CATEGORIES | {"separator", "length", "truncate"},
-    "dense": {"missing", "fill", "shift", "log", "buckets"},
+    "dense": {"missing", "fill", "shift", "log", "buckets", "tolerant_edges"},
     "label": {"missing", "values", "type"},
     "ignored": set(),
 }
@@ -64,6 +64,8 @@ class Column(Model):
     """Take the natural logarithm, after `shift`."""
     buckets: Annotated[int, Field(ge=1, le=2**20)] | list[FiniteFloat] | None = None
     """Turn the result into an id: by this many equal steps from its least to its greatest value, or by these edges."""
+    tolerant_edges: bool = False
+    """Count a number within 0.001% of an edge as having reached it, as RecSDK's Wide&Deep converter does."""
     values: dict[str, Int64] | None = None
     """Each text that the label may be, with its number. Without it, the label must be a number."""
     type: Literal["int64", "float32"] = "int64"
@@ -103,6 +105,8 @@ class Recipe(Model):
     """Whether the table has a header line. By default, a first line with the columns' names is one."""
     delimiter: str | None = Field(None, pattern=r"^[\t -!#-~]$")
     """By default, the one of `,` `;` `|` and tab that fits the first line."""
+    quoting: bool | None = None
+    """Whether double quotes enclose cells. By default they do, but a TSV file that leaves doubt is refused."""
     missing: list[str] = []
     """Texts that mean "no value", beside the empty cell. No other text does, not even `NA`."""
     labels: list[str] | None = None
@@ -174,13 +178,16 @@ class Recipe(Model):
     @property
     def id_rules(self) -> dict[str, Any]:
         """For each column with ids, all that decides what an id means. A map serves only recipes that agree on it."""
-        of_ids = {"role", "key", "modulo", "slot_size", "hash_buckets", "missing_last", "shift", "log", "buckets"}
+        of_ids = (OPTIONS["multi"] | OPTIONS["dense"] | {"role"}) - {"min_count", "length", "truncate", "missing"}
         return {
             name: column.model_dump(mode="json", include=of_ids, exclude_defaults=True)
             | ({"unknown_ids": self.unknown_ids(column)} if column.is_category else {})
             for name, column in self.columns.items()
             if column.has_slot
         }
+
+    def missing_in(self, column: Column) -> list[str]:
+        return [text.strip() for text in self.missing + column.missing]
 
 
 def load_recipe(name: str) -> Recipe:

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedmill.config import Model
 from feedmill.planning import Done
 from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
-from feedmill.records.cells import PADDING, Array, convert
+from feedmill.records.cells import PADDING, Array, Converted, convert
 from feedmill.records.recipe import Recipe
 from feedmill.records.tables import Chunk, read_chunks
 from feedmill.rejects import MALFORMED, Reject, RejectLog
@@ -24,6 +25,7 @@ from feedmill.subsets import SubsetReader
 from feedmill.workers import map_in_order
 
 EMPTY_ROW = Reject("empty_row", "every cell is empty")
+REPEATED_HEADER = Reject(MALFORMED, "this row repeats the header")
 SUMMARY_ROLE = "chunks"
 
 
@@ -45,6 +47,14 @@ def unpack_arrays(data: bytes) -> list[Array]:
     while buffer.tell() < len(data):
         arrays.append(np.load(buffer))
     return arrays
+
+
+def _header_rows(columns: dict[str, Converted]) -> list[int]:
+    """Joined files repeat their header, which only a label or a number would otherwise give away."""
+    if len(columns) < 2 or any(each.keys is None or each.values.ndim > 1 for each in columns.values()):
+        return []
+    is_name = [np.asarray(pc.equal(each.keys, name))[each.values] for name, each in columns.items()]
+    return list(np.flatnonzero(np.logical_and.reduce(is_name)).tolist())
 
 
 def _narrowed(numbers: Array) -> Array:
@@ -88,12 +98,15 @@ class SubsetScanner:
 
     def _scan(self, chunk: Chunk) -> _Scanned:
         used = self.recipe.used
-        columns = {name: convert(chunk.cells[name], column, self.recipe.missing) for name, column in used.items()}
+        columns = {
+            name: convert(chunk.cells[name], column, self.recipe.missing_in(column)) for name, column in used.items()
+        }
         rejects = {
             row: Reject(MALFORMED, f'column "{name}" {problem}')
             for name, converted in reversed(columns.items())
             for row, problem in converted.problems.items()
         }
+        rejects |= dict.fromkeys(_header_rows(columns), REPEATED_HEADER)
         if rejects:
             # As spreadsheets leave them below a table. Where such a row would be a good one, it is kept.
             is_empty = np.logical_and.reduce([converted.find_empty() for converted in columns.values()])

@@ -23,6 +23,7 @@ from feedmill.subsets import (
     QuoteTracker,
     Subset,
     SubsetReader,
+    could_be_several_rows,
     cut_csv,
     cut_parquet,
     line_in_file,
@@ -66,10 +67,12 @@ def first_rows(uri: str, delimiter: str | None = None) -> dict[str, list[str]]:
 
 
 def _positions(uri: str, header: list[str], recipe: Recipe) -> dict[str, int]:
-    positions = {}
+    positions: dict[str, int] = {}
     for name in recipe.used:
         found = [at for at, other in enumerate(header) if other == name]
         found = found or [at for at, other in enumerate(header) if other.casefold() == name.casefold()]
+        if len(found) == 1 and found[0] in positions.values():
+            raise InputError(f'{uri}: two of the recipe\'s columns both mean "{header[found[0]]}". Remove one.')
         if len(found) != 1:
             has = name_some([f'"{other:.40}"' for other in header], 8)
             raise InputError(
@@ -90,14 +93,19 @@ def csv_layout(uri: str, recipe: Recipe) -> dict[str, Any]:
         width, positions = len(cells), _positions(uri, cells, recipe)
     else:
         width, positions = len(recipe.columns), {n: at for at, n in enumerate(recipe.columns) if n in recipe.used}
-    return {"format": "csv", "delimiter": delimiter, "has_header": has_header, "width": width, "positions": positions}
+    dialect = {"delimiter": delimiter, "quoting": recipe.quoting}
+    return {"format": "csv", **dialect, "has_header": has_header, "width": width, "positions": positions}
+
+
+def _track_quotes(layout: dict[str, Any]) -> QuoteTracker:
+    return QuoteTracker(layout["delimiter"], skips_blank=True, is_quoting=layout["quoting"] is not False)
 
 
 def cut_table(file: FileInfo, recipe: Recipe, subset_bytes: int) -> list[Subset]:
     if is_parquet(file.uri):
         return cut_parquet(file, subset_bytes, {"format": "parquet", "unit": "row"})
     layout = csv_layout(file.uri, recipe)
-    return cut_csv(file, subset_bytes, layout, QuoteTracker(layout["delimiter"], skips_blank=True))
+    return cut_csv(file, subset_bytes, layout, _track_quotes(layout))
 
 
 def _distinct_texts(column: Any) -> Any:
@@ -111,12 +119,14 @@ class _CsvParser:
     def __init__(self, subset: Subset) -> None:
         self._subset, self._delimiter = subset, subset.layout["delimiter"]
         self._width, self._positions = subset.layout["width"], subset.layout["positions"]
+        self._is_quoting = subset.layout["quoting"] is not False
+        self._is_unsure = subset.layout["quoting"] is None and self._delimiter == "\t"
         ends = re.escape(self._delimiter.encode()) + rb"\r\n"
         self._plain_quotes = re.compile(rb'(?:[^"]++|(?<![^%s])"(?:[^"\r\n]++|"")*+"(?![^%s]))*+' % (ends, ends))
 
     def blocks(self, stream: BinaryIO) -> Iterator[bytes]:
         """Each ends at a row's end."""
-        quotes = QuoteTracker(self._delimiter, skips_blank=True)
+        quotes = _track_quotes(self._subset.layout)
         while lines := [block for block in [stream.read(CHUNK_BYTES) + stream.readline()] if block]:
             while quotes.ends_inside(lines[-1]) and (line := stream.readline()):
                 lines.append(line)
@@ -124,7 +134,7 @@ class _CsvParser:
 
     def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:
         """With Arrow, if each line is one good row. Arrow passes over broken quotes, and counts no lines."""
-        has_quotes = b'"' in block
+        has_quotes = self._is_quoting and b'"' in block
         if block.startswith(b"\xef\xbb\xbf") or (has_quotes and not self._plain_quotes.fullmatch(block)):
             return None
         names = {name: str(position) for name, position in self._positions.items()}
@@ -152,7 +162,8 @@ class _CsvParser:
 
     def exactly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk:
         text = io.StringIO(block.decode("utf-8", "surrogateescape"), newline="")
-        reader = csv.reader(text, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        quoting: Any = csv.QUOTE_MINIMAL if self._is_quoting else csv.QUOTE_NONE
+        reader = csv.reader(text, delimiter=self._delimiter, quoting=quoting, skipinitialspace=True, strict=True)
         rows, lines, rejects, line = [], [], {}, lines_before + 1
         try:
             for cells in reader:
@@ -160,6 +171,8 @@ class _CsvParser:
                     pass
                 elif has_header:
                     has_header = False
+                elif self._is_unsure and could_be_several_rows(cells):
+                    raise csv.Error("this may be one quoted row, or several with quotes in their text")
                 elif len(cells) != self._width:
                     rejects[line] = Reject(MALFORMED, f"{len(cells)} cells, but a row has {self._width}")
                 elif not _is_unicode("".join(row := [cells[at] for at in self._positions.values()])):
@@ -171,7 +184,7 @@ class _CsvParser:
         except csv.Error as error:
             raise InputError(
                 f"{self._subset.file.uri}, line {line_in_file(self._subset, line)}: broken quoting ({error}). "
-                "Close each quoted cell, and double the quotes inside it."
+                "Close each quoted cell and double the quotes inside it, or set quoting in the recipe."
             ) from None
         columns = list(zip(*rows, strict=True)) or [()] * len(self._positions)
         arrays = {name: pa.array(column, pa.string()) for name, column in zip(self._positions, columns, strict=True)}
@@ -200,10 +213,30 @@ def as_text(array: Any) -> Any:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if hasattr(array.type, "value_type"):
-        return array.cast(pa.list_(pa.string()))
-    if pa.types.is_floating(array.type):
-        array = pc.if_else(pc.is_nan(array), None, array)
-    return array.cast(pa.string())
+        offsets = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0))).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, as_text(array.flatten()))
+    if not pa.types.is_floating(array.type):
+        return array.cast(pa.string())
+    # pandas turns a column of integers into floats on any day on which it has a null.
+    wide = array.cast(pa.float64())
+    is_whole = pc.and_(pc.equal(pc.floor(wide), wide), pc.less(pc.abs(wide), 2.0**63))
+    integers = pc.if_else(is_whole, wide, 0.0).cast(pa.int64(), safe=False).cast(pa.string())
+    return pc.if_else(is_whole, integers, pc.if_else(pc.is_nan(wide), None, wide).cast(pa.string()))
+
+
+def _column_as_text(array: Any, name: str, is_category: bool, uri: str) -> Any:
+    try:
+        if is_category and pa.types.is_floating(array.type):
+            largest = 2.0 ** (np.finfo(array.type.to_pandas_dtype()).nmant + 1)
+            if (pc.max(pc.abs(array.cast(pa.float64()))).as_py() or 0) > largest:
+                raise InputError(
+                    f'{uri}: column "{name}" is {array.type}, which rounds its ids. Store them as integers.'
+                )
+        return as_text(array)
+    except pa.ArrowException as error:
+        raise InputError(
+            f'{uri}: column "{name}" is {array.type}, not text or numbers. Convert or ignore it.'
+        ) from error
 
 
 def _parquet_chunks(subset: Subset, recipe: Recipe) -> Iterator[Chunk]:
@@ -219,7 +252,10 @@ def _parquet_chunks(subset: Subset, recipe: Recipe) -> Iterator[Chunk]:
         groups, stored = list(range(subset.start, subset.end)), [column.name for column in fields.values()]
         for batch in parquet.iter_batches(PARQUET_CHUNK_ROWS, groups, stored, use_threads=False):
             progress.advance(0)
-            cells = {name: as_text(batch[column.name]) for name, column in fields.items()}
+            cells = {
+                name: _column_as_text(batch[column.name], name, name in recipe.categories, subset.file.uri)
+                for name, column in fields.items()
+            }
             yield Chunk(cells, np.arange(1, batch.num_rows + 1) + rows_before, rows_before + batch.num_rows)
             rows_before += batch.num_rows
 

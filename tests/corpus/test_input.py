@@ -59,7 +59,7 @@ FORMS = {
     "array.jsonl": json.dumps(RECORDS).encode(),
     "array.json.gz": gzip.compress(json.dumps(RECORDS).encode()),
     "table.csv": as_csv(CSV_ROWS),
-    "excel.csv": BOM + as_csv(CSV_ROWS, delimiter=";", quoting=csv.QUOTE_ALL) + b"\r\n",
+    "excel.csv": BOM + as_csv(CSV_ROWS, delimiter=";", quoting=csv.QUOTE_ALL) + b" \r\n\r\n",
     "tabs.tsv.gz": gzip.compress(as_csv([[*row, "x"] for row in CSV_ROWS], delimiter="\t")),
     "groups.parquet": as_table(lambda out, table: pq.write_table(table, out, 3)),
     "stream.arrow": as_table(write_arrow(pa.ipc.new_stream)),

@@ -141,3 +141,17 @@ def test_over_many_nights_no_id_moves_or_is_shared(seed, monkeypatch):
                 assert known.setdefault(cell, number) == number
         assert len(set(known.values())) == len(known) == report.table_size - 2
     assert len(record_files()) == 1
+
+
+def test_a_value_cannot_become_a_missing_marker():
+    night(("NA", "x"))
+    night(("NA", "x"), options={"missing": ["null"]})
+    with pytest.raises(ConfigError, match="'NA' is a value of column"):
+        night(("NA", "x"), options={"missing": ["NA"]})
+
+
+@pytest.mark.parametrize("name", ["feature_map.parquet", "records.rejects.jsonl"])
+def test_a_file_of_ours_by_name_only_is_not_replaced(name):
+    table(f"out/{name}", "mine")
+    with pytest.raises(ConfigError, match="did not write this"):
+        night("ax", map_mode="fit")

@@ -227,3 +227,46 @@ def test_a_drafted_recipe_runs_as_it_is(name):
         "sparse_feature": ["user_id", "a: #b", "tags"],
     }
     assert read("label") == [[1], [0], [0]]
+
+
+def test_equal_steps_are_exact_for_large_numbers():
+    table("train.csv", 1_700_000_000, 1_700_003_600, 1_700_007_200, 1_700_010_000)
+    records({"time": {"role": "dense", "buckets": 10}})
+    assert read() == [[0], [3], [7], [10]]
+
+
+def test_an_id_stays_one_value_when_parquet_stores_it_as_a_float():
+    for day, values in enumerate([[12345678901], [12345678901.0, None], [2.0**60], [b"\xff"]]):
+        pq.write_table(pa.table({"user": values}), f"{day}.parquet")
+    records({"user": "categorical"}, train=["0.parquet", "1.parquet"])
+    assert read() == [[1], [1], [2]]
+    for day, message in ((2, "rounds its ids"), (3, "not text or numbers")):
+        with pytest.raises(InputError, match=message):
+            records({"user": "categorical"}, train=f"{day}.parquet")
+
+
+def test_quotes_that_may_be_text_in_a_tab_separated_table_are_not_guessed_at():
+    table("train.csv", '"Best of\t0', "plain\t0", 'TV 55"\t1')
+    with pytest.raises(InputError, match=r"line 1: .*set quoting"):
+        records({"title": "categorical", "y": "label"})
+    records({"title": "categorical", "y": "label"}, {"quoting": False})
+    assert list(ids("title")) == ['"Best of', "plain", 'TV 55"']
+
+
+def test_markers_match_as_numbers_and_whole_cells_and_labels_as_written():
+    table("train.csv", "-999.0,N/A,01", "1,a/b,1.0")
+    tags, label = {"role": "multi", "separator": "/", "length": 2}, {"role": "label", "values": {"1": 0, "01": 1}}
+    records({"n": "dense", "tags": tags, "y": label}, {"missing": ["-999", "N/A"]})
+    assert (read("dense_feature"), read(), read("label")) == ([[0], [1]], [[1, 1], [2, 3]], [[1], [0]])
+
+
+def test_a_repeated_header_is_no_row_even_without_a_label():
+    table("train.csv", "a,b", "x,y", "a,b")
+    with pytest.raises(InputError, match="line 3: this row repeats the header"):
+        records({"a": "categorical", "b": "categorical"})
+
+
+def test_a_draft_sees_through_empty_columns_and_makes_no_class_of_a_marker():
+    draft = cli("recipe", table("a.csv", "k,label,,", "x,0,,", "y,NA,,", "x,1,,")).out
+    assert "header: true" in draft
+    assert "  label: label  #" in draft

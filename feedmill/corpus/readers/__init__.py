@@ -11,7 +11,6 @@ from feedmill.inputs import compression_of, extension_of
 from feedmill.rejects import NOT_UTF8
 from feedmill.storage import FileInfo
 from feedmill.subsets import (
-    HEAD_BYTES,
     QuoteTracker,
     Subset,
     SubsetReader,
@@ -65,9 +64,7 @@ def cut_file(file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unk
         # Tab-separated files are written both with and without quoting.
         quotes = "text" if kind == "tsv" else "unsure" if delimiter == "\t" and stated == "auto" else "quote"
         layout = {"format": "csv", "header": header, "delimiter": delimiter, "quotes": quotes}
-        if kind == "tsv":
-            return cut_lines(file, max(subset_bytes, HEAD_BYTES), layout)
-        return cut_csv(file, subset_bytes, layout, QuoteTracker(delimiter))
+        return cut_csv(file, subset_bytes, layout, QuoteTracker(delimiter, is_quoting=kind == "csv"))
     if kind == "text":
         _check_text(file.uri, stated)
         fields.columns_of(file.uri, ["text"])

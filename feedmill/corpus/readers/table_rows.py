@@ -10,7 +10,7 @@ from feedmill.corpus.readers.rows import Fields, Record, RowReader
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
-from feedmill.subsets import Subset, line_in_file, open_parquet, unreadable_as
+from feedmill.subsets import Subset, could_be_several_rows, line_in_file, open_parquet, unreadable_as
 
 DELIMITERS = ",;\t|"
 ARROW_FILE_MAGIC = b"ARROW1"
@@ -35,11 +35,6 @@ def _csv_reader(stream: BinaryIO, subset: Subset) -> Any:
     text = io.TextIOWrapper(stream, "utf-8" if subset.start else "utf-8-sig", "surrogateescape", newline="")
     quoting: Any = csv.QUOTE_NONE if subset.layout["quotes"] == "text" else csv.QUOTE_MINIMAL
     return csv.reader(text, delimiter=subset.layout["delimiter"], quoting=quoting, strict=True)
-
-
-def _could_be_several_rows(cells: list[str]) -> bool:
-    lines = "\t".join(cells).split("\n")
-    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def find_csv_header(head: bytes, uri: str, fields: Fields) -> tuple[list[str], str]:
@@ -68,9 +63,11 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
     line, awaits_header = 1, subset.start == 0
     try:
         for cells in reader:
+            if len(cells) == 1 < len(header) and not cells[0].strip():
+                cells = []
             if cells and not awaits_header:
                 record: Record | Reject
-                if is_unsure and _could_be_several_rows(cells):
+                if is_unsure and could_be_several_rows(cells):
                     raise InputError(
                         f"{subset.file.uri}, line {line_in_file(subset, line)}: this may be one quoted row, "
                         "or several with quotes in their text. Set input_format: csv means the first, tsv the second."

@@ -5,7 +5,7 @@ buckets_in: dense_feature
 rows_per_file: 4600000
 columns:
   label: {role: label, values: {"0": 0, "1": 1}}
-  I1: &count {role: dense, buckets: 1000}
+  I1: &count {role: dense, buckets: 1000, tolerant_edges: true}
   I2: *count
   I3: *count
   I4: *count
