@@ -53,6 +53,11 @@ def find_files(dump: Dump, part: Part, step: Step, ranks: list[int], found: Find
         if loss and isinstance(losses := read_json(loss.uri), dict) and str(step) in losses:
             by_name[_with_rank("loss", rank, ranks)] = loss
         elif part == "batch" and (features := dump.batches().get((rank, step or 0))):
+            of_others = (name for other in ranks for name in dump.batches().get((other, step or 0), ()))
+            for name in sorted(set(of_others) - features.keys()):
+                found.problem(
+                    "missing_file", f"{dump.path} has the feature {name} of step {step}, but not on rank {rank}."
+                )
             by_name |= {_with_rank(name, rank, ranks): file for name, file in features.items()}
         else:
             found.problem("not_found", f"{dump.path} has no {part} of step {step} on rank {rank}.", rank=rank)
@@ -60,11 +65,15 @@ def find_files(dump: Dump, part: Part, step: Step, ranks: list[int], found: Find
 
 
 def _load_batch(file: FileInfo) -> Array:
+    data = io.BytesIO(storage.read_bytes(file.uri))
     try:
-        return np.lib.format.read_array(io.BytesIO(storage.read_bytes(file.uri)), allow_pickle=False)
+        array = np.lib.format.read_array(data, allow_pickle=False)
     except (ValueError, EOFError) as error:
         code = "short_data" if "EOF" in str(error) else "bad_file"
         raise UnreadableError(code, file.uri, f"no whole array without pickles ({first_line(error)})") from error
+    if data.read(1):
+        raise UnreadableError("long_data", file.uri, "more bytes follow the array")
+    return array
 
 
 def _load_loss(file: FileInfo, step: Step) -> Array:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedmill import progress, storage
-from feedmill.checkpoints import tables
+from feedmill import storage
 from feedmill.checkpoints.config import Closeness
 from feedmill.checkpoints.differences import Differences, exact_sum
 from feedmill.checkpoints.tables import VALUE, Array, Slot, Table
@@ -93,20 +92,12 @@ def _pairs_through_a_file(test: Slot, golden: Slot, join: Join) -> Iterator[_Pai
             yield _Pairs(theirs, block, join.partners[members] - start, join.keys[members])
 
 
-def _pairs(test: Slot, golden: Slot, join: Join, threads: int) -> Iterator[_Pairs]:
-    if not _fits_in_memory(test.size_bytes + golden.size_bytes):
+def _pairs(test: Slot, golden: Slot, join: Join) -> Iterator[_Pairs]:
+    """The test side is never mapped: a mapped file that a new save cuts short would kill the process."""
+    if (all_golden := golden.mapped() if _fits_in_memory(golden.size_bytes) else None) is None:
         yield from _pairs_through_a_file(test, golden, join)
         return
-    all_test, all_golden = map_in_order(Slot.mapped, [test, golden], threads)
-    if all_golden is None:
-        yield from _pairs_through_a_file(test, golden, join)
-        return
-    step = test.rows_in(tables.BLOCK_BYTES)
-    blocks = (
-        test.blocks() if all_test is None else ((at, all_test[at : at + step]) for at in range(0, len(all_test), step))
-    )
-    for start, block in blocks:
-        progress.advance(0)
+    for start, block in test.blocks():
         span = slice(start, start + len(block))
         partners, keys = join.partners[span], join.keys[span]
         is_shared = partners != NO_ROW
@@ -151,7 +142,7 @@ class TableComparison:
         if test.dim != golden.dim:
             return dims
         if join.facts["keys_shared"]:
-            pairs = _pairs(test, golden, join, threads)
+            pairs = _pairs(test, golden, join)
             for part in map_in_order(
                 lambda each: _compare_pairs(each, self.closeness[name], self.max_magnitude), pairs, threads
             ):

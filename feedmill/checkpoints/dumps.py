@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from feedmill import storage
@@ -11,6 +12,7 @@ from feedmill.errors import ConfigError
 from feedmill.storage import FileInfo, Listing
 
 MODELS, BATCHES, LOSSES, INFO = "02dump_model", "01dump_dataset", "03dump_loss", "dump_info.json"
+SAVES = "model_index.json"
 CHECKPOINT_NAME = re.compile(r"(?P<delta>delta-)?sparse-(?P<name>.+?)(-(?P<step>\d+))?")
 _DENSE_NAME = re.compile(r".+?(-(?P<step>\d+))?\.index")
 _BATCH_NAME = re.compile(r"data_rank_(\d+)_batch_(\d+)_(.+)\.npy")
@@ -30,6 +32,14 @@ def read_json(uri: str) -> Any:
     return None
 
 
+def read_saves(uri: str) -> list[tuple[str, int]]:
+    """The kind and step of each save that an incremental run lists; none if its list is absent or broken."""
+    try:
+        return [(entry["type"], int(entry["global_step"])) for entry in read_json(uri)]
+    except (TypeError, LookupError, ValueError):
+        return []
+
+
 class Dump:
     """One look at a path. Each folder is listed once."""
 
@@ -46,9 +56,10 @@ class Dump:
     def is_checkpoint_folder(self) -> bool:
         listing = self.list_folder(self.path)
         names = {storage.name(uri) for uri in (*listing.folders, *(file.uri for file in listing.files))}
-        if names & {MODELS, BATCHES, LOSSES, INFO} or any(map(CHECKPOINT_NAME.fullmatch, names)):
+        if names & {MODELS, BATCHES, LOSSES, INFO}:
             return False
-        return self._own_name is not None or not any(map(_DENSE_NAME.fullmatch, names))
+        holds_steps = any(CHECKPOINT_NAME.fullmatch(name) or _DENSE_NAME.fullmatch(name) for name in names)
+        return not holds_steps or bool(self._own_name and self._own_name["step"])
 
     @cached_property
     def root(self) -> str:
@@ -94,12 +105,21 @@ class Dump:
         promised = self.task_config.get("precision_dump_step")
         steps: set[Step] = {step for step in promised if isinstance(step, int)} if isinstance(promised, list) else set()
         steps |= {step for step, _ in self.checkpoints()}
+        # A new base deletes the deltas before it, so only those since the last one must be there.
+        for folder in self._model_folders:
+            saves = read_saves(storage.join(folder, SAVES))
+            steps |= {step for _, step in takewhile(lambda save: save[0] == "delta", reversed(saves))}
         if with_others:
             steps |= {step for step, _ in self._dense_indexes()} | {step for _, step in self.batches()}
-        if with_others and not steps:
-            losses = (read_json(file.uri) for file in self.losses().values())
-            steps = {int(step) for each in losses if isinstance(each, dict) for step in each if step.isdecimal()}
         return steps
+
+    def loss_steps(self) -> set[Step]:
+        losses = (read_json(file.uri) for file in self.losses().values())
+        return {int(step) for each in losses if isinstance(each, dict) for step in each if step.isdecimal()}
+
+    def files_below(self, folder: str) -> list[FileInfo]:
+        listing = self.list_folder(folder)
+        return listing.files + [file for below in listing.folders for file in self.files_below(below)]
 
     def checkpoint_folder(self, step: Step) -> str | None:
         if self.is_checkpoint_folder:

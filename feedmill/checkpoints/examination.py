@@ -82,11 +82,13 @@ def _judge(config: DiffConfig, survey: Survey, run_all: RunAll) -> dict[Step, tu
             return {name: facts for (at, of, name), facts in results.items() if (at, of) == (step, side)}
 
         facts, parts = dict(NO_FACTS), dict[Part, bool]()
-        for part in filter(config.parts.__contains__, PARTS):
-            if part == "sparse":
+        for part in PARTS:
+            if part == "sparse" and sides["test"].has_sparse_part:
                 more, parts[part] = judge.sparse(tables("golden" if config.golden else "test"))
-            else:
+            elif part in sides["test"].parts:
                 more, parts[part] = judge.arrays(part, compared[step, "parts", part])
+            else:
+                continue
             facts |= more
         if "previous" in sides:
             facts["drift"] = drift(tables("previous"), sides["test"], sides["previous"])

@@ -125,9 +125,13 @@ def _passing_config(config: DiffConfig, steps: list[Facts]) -> Facts | None:
     overlap = min((table["key_overlap"] for table in tables), default=1)
     if any(one_sided) or not overlap or not all(isinstance(atol, float) for _, atol in differing):
         return None
-    tolerances = {name: {"atol": round_up(atol or 0)} for name, atol in sorted(differing)}
-    lower = {"min_key_overlap": int(overlap * 10**4) / 10**4} if overlap < config.min_key_overlap else {}
-    return lower | ({"tolerances": tolerances} if tolerances else {})
+    tolerances = {name: each.model_dump(exclude_none=True) for name, each in (config.tolerances or {}).items()}
+    for name, atol in sorted(differing):
+        tolerances[name] = tolerances.get(name, {}) | {"atol": round_up(atol or 0)}
+    least_overlap = min(int(overlap * 10**4) / 10**4, config.min_key_overlap)
+    settings = config.model_copy(update={"min_key_overlap": least_overlap})
+    in_force = settings.model_dump(include={"rtol", "atol", "equal_nan", "min_key_overlap"}, exclude_defaults=True)
+    return in_force | ({"tolerances": tolerances} if tolerances else {})
 
 
 def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, tuple[Facts, dict[Part, bool]]]) -> Facts:
@@ -136,7 +140,8 @@ def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, tuple[Facts, 
     steps = {} if found.problems else steps
     failures = [(step, part) for step, (_, parts) in steps.items() for part, fails in parts.items() if fails]
     verdict = ("incomplete" if found.may_pass_with_time else "invalid") if found.problems else bad if failures else good
-    shown = failures[0][0] if failures else list(survey.steps)[-1]
+    with_tables = [step for step, sides in survey.steps.items() if sides["test"].has_sparse_part]
+    shown = failures[0][0] if failures else (with_tables or list(survey.steps))[-1]
     all_facts = [facts for facts, _ in steps.values()]
     used = (
         {key for facts in all_facts for name, _ in _tolerated(facts) for key in config.tolerance_keys(name)}

@@ -1,6 +1,7 @@
 """What the flow adds to `diff`: receipts for each piece of work, the export, and the stored report."""
 
 import json
+import re
 import uuid
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from feedmill.checkpoints.examination import Work, all_work
 from feedmill.checkpoints.findings import EXIT_STATUSES, Verdict
 from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import Facts
-from feedmill.checkpoints.survey import Survey, take_survey
+from feedmill.checkpoints.survey import STEP_PLACEHOLDER, Survey, take_survey
 from feedmill.checkpoints.tables import Table
 from feedmill.errors import ConfigError, FeedmillError
 from feedmill.hashing import key_of
@@ -126,7 +127,8 @@ def explain(config: CheckpointConfig) -> tuple[list[tuple[str, int, str | None]]
 def refuse_writing_into_inputs(config: CheckpointConfig) -> None:
     for source in filter(None, (config.test, config.golden, config.previous)):
         for key, folder in {"output": config.output, "work_dir": config.target.work_folder}.items():
-            if f"{storage.real(folder)}/".startswith(f"{storage.real(source)}/"):
+            pattern = re.escape(storage.real(source)).replace(re.escape(STEP_PLACEHOLDER), r"\d+")
+            if re.match(f"{pattern}/", f"{storage.real(folder)}/"):
                 raise ConfigError(f"{key} lies inside {source}, and a dump is never written to. Choose another folder.")
 
 

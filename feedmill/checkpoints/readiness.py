@@ -42,14 +42,10 @@ def _has_trainers_signal(side: Side, is_whole_dump: bool) -> bool:
     return any(_is_last(index, sparse) for index in dump.dense_files(side.step)[:1])
 
 
-def _lacks_something(sides: dict[str, Side], wants_tables: bool) -> bool:
-    """Whether `dump_info.json` or the golden side names a table or slot that may yet come."""
-    test, named = sides["test"].whole_tables, sides["test"].dump.info.get("dump_emb_op_info")
-    golden = sides["golden"].whole_tables if "golden" in sides else {}
-    return wants_tables and (
-        any(name not in test for name in [*golden, *(named if isinstance(named, dict) else ())])
-        or any(slot not in test[name].slots for name, table in golden.items() for slot in table.slots)
-    )
+def _lacks_something(sides: dict[str, Side]) -> bool:
+    """Whether the golden side has a table or slot that may yet come."""
+    test, golden = sides["test"].whole_tables, sides["golden"].whole_tables if "golden" in sides else {}
+    return any(name not in test or table.slots.keys() - test[name].slots for name, table in golden.items())
 
 
 def _why_wait(config: CheckpointConfig, survey: Survey, quiet_seconds: float) -> str | None:
@@ -60,14 +56,16 @@ def _why_wait(config: CheckpointConfig, survey: Survey, quiet_seconds: float) ->
     for sides in survey.steps.values():
         test, markers = sides["test"], _markers(sides["test"], config.marker)
         if config.ready == "marker":
-            if not markers:
-                return f"{test.dump.path} has no {config.marker} yet."
+            # One marker beside several steps must not release a step that came after it.
+            is_own = any(storage.parent(each.uri) == test.dump.checkpoint_folder(test.step) for each in markers)
+            if not markers or not (is_own or is_quiet or any(_is_last(each, test.files) for each in markers)):
+                return f"{test.dump.path} has no {config.marker} for this dump yet."
         elif config.ready == "auto" and any(_is_last(marker, test.files) for marker in markers):
             continue
         elif not is_quiet:
             is_whole_dump = config.step is None and not test.dump.is_checkpoint_folder
             has_signal = config.ready == "auto" and _has_trainers_signal(test, is_whole_dump)
-            if not has_signal or _lacks_something(sides, "sparse" in config.parts):
+            if not has_signal or _lacks_something(sides):
                 return (
                     f"{test.dump.path} has no end signal, and has not been quiet for {config.quiet_seconds:g} seconds."
                 )
@@ -90,7 +88,7 @@ def wait_until_ready(config: CheckpointConfig, deadline: float) -> Survey:
             if time.monotonic() > deadline + LONGEST_POLL_SECONDS:
                 raise
             continue
-        files = survey.files("test")
+        files = [file for sides in survey.steps.values() for file in sides["test"].watched_files]
         if seen != (state := [[(file.uri, file.version) for file in files], survey.found.problems]):
             seen, since = state, time.monotonic()
         why = (

@@ -10,7 +10,7 @@ import struct
 from dataclasses import dataclass
 
 from feedmill import storage
-from feedmill.checkpoints.dumps import CHECKPOINT_NAME, Dump, Step, read_json
+from feedmill.checkpoints.dumps import CHECKPOINT_NAME, SAVES, Dump, Step, read_saves
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.tables import KEY, VALUE, Slot, Table
 from feedmill.errors import ConfigError, InputError, NotReadyError
@@ -51,14 +51,18 @@ def _shapes(numbers: tuple[int, ...], is_key: bool) -> dict[bool, tuple[int, int
 
 
 class _Checker:
-    def __init__(self, dump: Dump, reads_slices: bool, marker: str) -> None:
+    def __init__(self, dump: Dump, reads_slices: bool, marker: str, ranks: int | None) -> None:
+        self._ranks = ranks or 0
         self._dump, self._reads_slices, self._marker = dump, reads_slices, marker
 
     def _folders(self, folder: str, found: Findings) -> dict[str, str]:
         listing = self._dump.list_folder(folder)
         hidden = [uri for uri in listing.folders if storage.name(uri).startswith(".")]
         for uri in [*(file.uri for file in listing.files if storage.name(file.uri) != self._marker), *hidden]:
-            found.warn("stray_file", f"{uri} is no part of the checkpoint.")
+            if storage.is_link(uri) and uri not in hidden and not storage.stat(uri):
+                found.problem("not_found", f"{uri} is a link that leads nowhere.")
+            else:
+                found.warn("stray_file", f"{uri} is no part of the checkpoint.")
         return {storage.name(uri): uri for uri in listing.folders if uri not in hidden}
 
     def _from_slices(
@@ -135,9 +139,9 @@ class _Checker:
         ranks = {int(name[1]): entries[name[0]] for name in map(_RANK_FOLDER.fullmatch, entries) if name}
         if not ranks:
             return {folder: entries}
-        if len(ranks) <= max(ranks):
+        if len(ranks) < (expected := max(max(ranks) + 1, self._ranks)):
             found.problem(
-                "missing_file", f"{folder}/rank{next(r for r in range(len(ranks)) if r not in ranks)} is missing."
+                "missing_file", f"{folder}/rank{next(r for r in range(expected) if r not in ranks)} is missing."
             )
         return {ranks[rank]: self._folders(ranks[rank], found) for rank in sorted(ranks)}
 
@@ -168,15 +172,11 @@ class _Checker:
         name = CHECKPOINT_NAME.fullmatch(storage.name(folder))
         if not (name and name["delta"] and name["step"]):
             return [folder]
-        index_uri, saves = storage.join(storage.parent(folder), "model_index.json"), list[tuple[str, int]]()
-        try:
-            for entry in read_json(index_uri):
-                save = (entry["type"], int(entry["global_step"]))
-                saves = [save] if save[0] == "base" else [*saves, save]
-                if save == ("delta", int(name["step"])):
-                    break
-        except (TypeError, LookupError, ValueError):
-            saves = []
+        index_uri, saves = storage.join(storage.parent(folder), SAVES), list[tuple[str, int]]()
+        for save in read_saves(index_uri):
+            saves = [save] if save[0] == "base" else [*saves, save]
+            if save == ("delta", int(name["step"])):
+                break
         if not saves or saves[0][0] != "base" or saves[-1] != ("delta", int(name["step"])):
             found.problem("missing_file", f"{index_uri} is missing or broken, or lists no base and {name[0]}.")
             return []
@@ -202,17 +202,28 @@ class _Checker:
                 return {}
             for name, uri in tables.items():
                 folders.setdefault(name, []).append(uri)
+        below = (uri for uris in folders.values() for uri in self._dump.list_folder(uris[0]).folders)
+        ranks = [int(rank[1]) + 1 for rank in map(_RANK_FOLDER.fullmatch, map(storage.name, below)) if rank]
+        self._ranks = max([self._ranks, *ranks])
+        named = self._dump.info.get("dump_emb_op_info")
+        for name in sorted(named.keys() - folders) if folders and isinstance(named, dict) else ():
+            found.at(table=name).problem("not_found", f"{folder} lacks the table {name}, which dump_info.json names.")
         return {name: self.table(name, folders[name], found.at(table=name)) for name in sorted(folders)}
 
 
 def check_tables(
-    dump: Dump, step: Step, found: Findings, reads_slices: bool = False, marker: str = "_SUCCESS"
+    dump: Dump,
+    step: Step,
+    found: Findings,
+    reads_slices: bool = False,
+    marker: str = "_SUCCESS",
+    ranks: int | None = None,
 ) -> dict[str, Table | None]:
     """Every table by name; None for one that has a problem."""
     if (folder := dump.checkpoint_folder(step)) is None:
         found.problem("not_found", f"{dump.path} has no sparse checkpoint{'' if step is None else f' of step {step}'}.")
         return {}
-    return _Checker(dump, reads_slices, marker).tables(folder, found)
+    return _Checker(dump, reads_slices, marker, ranks).tables(folder, found)
 
 
 def open_tables(path: str, step: Step) -> dict[str, Table]:

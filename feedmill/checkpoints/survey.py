@@ -18,6 +18,7 @@ STEP_PLACEHOLDER = "{step}"
 class Side:
     dump: Dump
     step: Step
+    has_sparse_part: bool = True
     tables: dict[str, Table | None] = field(default_factory=dict)
     parts: dict[Part, Files] = field(default_factory=dict)
 
@@ -29,6 +30,12 @@ class Side:
     def files(self) -> list[FileInfo]:
         of_tables = [file for table in self.whole_tables.values() for file in table.files]
         return of_tables + [file for files in self.parts.values() for file in files.values()]
+
+    @property
+    def watched_files(self) -> list[FileInfo]:
+        """Also those that are not read: while any of them changes, the dump is not finished."""
+        folder = self.dump.checkpoint_folder(self.step) if self.has_sparse_part else None
+        return self.files + (self.dump.files_below(folder) if folder else [])
 
 
 @dataclass
@@ -47,15 +54,28 @@ class Survey:
         return [*((file.uri, file.version) for file in self.files("test", "golden")), *self.found.problems]
 
 
-def _choose_steps(config: DiffConfig, test: Dump, golden: Dump | None) -> list[Step]:
+def _choose_steps(config: DiffConfig, test: Dump, golden: Dump | None, found: Findings) -> dict[Step, list[Part]]:
+    """Each with its parts. Losses are often kept for more steps than anything else is."""
+    parts, dumps = list(filter(config.parts.__contains__, PARTS)), [test, golden] if golden else [test]
     if config.step is not None:
-        return [config.step]
-    dumps = [test, golden] if golden else [test]
+        return {config.step: parts}
     if golden and all(dump.is_checkpoint_folder for dump in dumps):
-        return [test.own_step if test.own_step == golden.own_step else None]
-    named: set[Step] = {dump.own_step for dump in dumps if dump.own_step is not None}
-    steps = named or {step for dump in dumps for step in dump.steps(with_others=config.parts != ["sparse"])}
-    return [*sorted(step for step in steps if step is not None)] or [None]
+        return {test.own_step if test.own_step == golden.own_step else None: parts}
+    if named := {dump.own_step for dump in dumps if dump.own_step is not None}:
+        return {named.pop(): parts}
+    steps = {step for dump in dumps for step in dump.steps(with_others=not {"sparse", "loss"}.issuperset(parts))}
+    losses = {step for dump in dumps for step in dump.loss_steps()} if "loss" in parts else set()
+    numbered = sorted(step for step in steps | losses if step is not None)
+    for uri in (uri for dump in dumps for step, uri in dump.checkpoints() if step is None and numbered):
+        found.warn("not_compared", f"{uri} has no step in its name, and is not checked. Name it itself to check it.")
+    return {step: parts if step in steps or not steps - {None} else ["loss"] for step in numbered} or {None: parts}
+
+
+def _golden_of(template: str, step: Step) -> Dump:
+    """The trainer may pad a step to eight digits."""
+    spellings = [""] if step is None else [str(step), f"{step:08}"]
+    dumps = [Dump(template.replace(STEP_PLACEHOLDER, spelling)) for spelling in spellings]
+    return next((dump for dump in dumps if dump.list_folder(dump.path).folders), dumps[0])
 
 
 def _ranks(config: DiffConfig, dumps: list[Dump]) -> list[int]:
@@ -75,7 +95,10 @@ def _previous(config: DiffConfig, step: Step, found: Findings) -> Side | None:
     else:
         dump = Dump(config.previous)
         steps = sorted(each for each in dump.steps(with_others=False) if each is not None)
-        earlier = [each for each in steps if step is None or each < step] or steps[:1]
+        earlier = [each for each in steps if step is None or each < step]
+        if steps and not earlier and not dump.is_checkpoint_folder:
+            found.warn("no_drift", f"Drift is not reported: {dump.path} has no step before {step}.")
+            return None
         side = Side(dump, earlier[-1] if earlier else None)
     own = Findings()
     side.tables = check_tables(side.dump, side.step, own, config.read_rank_slices)
@@ -88,23 +111,20 @@ def take_survey(config: DiffConfig, marker: str = "_SUCCESS") -> Survey:
     test, survey = Dump(config.test), Survey({}, Findings())
     is_by_step = STEP_PLACEHOLDER in (config.golden or "")
     golden = Dump(config.golden) if config.golden and not is_by_step else None
-    for step in (steps := _choose_steps(config, test, golden)):
-        if config.golden and is_by_step:
-            golden = Dump(config.golden.replace(STEP_PLACEHOLDER, "" if step is None else str(step)))
+    for step, parts in (steps := _choose_steps(config, test, golden, survey.found)).items():
+        golden = _golden_of(config.golden, step) if config.golden and is_by_step else golden
         dumps = {"test": test} | ({"golden": golden} if golden else {})
-        sides = survey.steps[step] = {
-            name: Side(dump, dump.own_step if step is None else step) for name, dump in dumps.items()
-        }
-        at_step = survey.found.at(step=step) if len(steps) > 1 else survey.found
-        for name, side in sides.items():
+        at_step, sides = survey.found.at(step=step) if len(steps) > 1 else survey.found, dict[str, Side]()
+        for name, dump in dumps.items():
+            side = sides[name] = Side(dump, dump.own_step if step is None else step, "sparse" in parts)
             found = at_step.at(side=name)
-            for part in filter(config.parts.__contains__, PARTS):
+            for part in parts:
                 if part == "sparse":
-                    side.tables = check_tables(side.dump, step, found, config.read_rank_slices, marker)
+                    side.tables = check_tables(dump, step, found, config.read_rank_slices, marker, config.ranks)
                 else:
-                    side.parts[part] = find_files(
-                        side.dump, part, side.step, _ranks(config, list(dumps.values())), found.at(part=part)
-                    )
-        if config.previous and "sparse" in config.parts and (earlier := _previous(config, sides["test"].step, at_step)):
+                    ranks = _ranks(config, list(dumps.values()))
+                    side.parts[part] = find_files(dump, part, side.step, ranks, found.at(part=part))
+        if config.previous and "sparse" in parts and (earlier := _previous(config, sides["test"].step, at_step)):
             sides["previous"] = earlier
+        survey.steps[step] = sides
     return survey

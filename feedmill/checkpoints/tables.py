@@ -15,7 +15,7 @@ from feedmill.storage import FileInfo
 Array = NDArray[Any]
 
 KEY, VALUE = np.dtype("<i8"), np.dtype("<f4")
-BLOCK_BYTES = 8 * 2**20
+BLOCK_BYTES = 4 * 2**20
 
 
 def read_into(files: Sequence[FileInfo], arrays: Iterator[Array]) -> Iterator[Array]:

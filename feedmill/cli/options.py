@@ -181,6 +181,8 @@ def parse_job(
     others = [path for path in arguments.paths if path not in files]
     if surplus := files[1:] + others[len(positional_keys) :]:
         raise ConfigError(f"{surplus[0]} is one path too many. See feedmill {command} --help.")
+    for key in {key for key, _ in overrides}.union(vars(arguments)).intersection(positional_keys[: len(others)]):
+        raise ConfigError(f"{key} is given twice: as a path and as a key. Keep one.")
     values = (_read_file(files[0], model) if files else {}) | dict(zip(positional_keys, others, strict=False))
     for key, value in vars(arguments).items():
         if field := model.model_fields.get(key):

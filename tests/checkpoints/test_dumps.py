@@ -197,3 +197,39 @@ def test_dense_strings_and_types_are_compared_exactly(root):
     assert save("test", "a", tf.float32)["verdict"] == "mismatch"
     put(f"{root}/test/m-1.data-00000-of-00001", b"")
     assert diff(f"{root}/test", f"{root}/golden", parts=["dense"])["verdict"] in ("incomplete", "invalid")
+
+
+def test_whatever_is_named_elsewhere_must_be_there():
+    write_dump("named", steps=[1])
+    put("named/dump_info.json", json.dumps({"dump_emb_op_info": {"t": {}, "lost": {}}}).encode())
+    (
+        write_table("ranks/a/rank0", [1], True),
+        write_table("ranks/a/rank1", [2], True),
+        write_table("ranks/b/rank0", [1], True),
+    )
+    write_table("deltas/sparse-m-1/t", [1])
+    put("deltas/model_index.json", b'[{"type": "base", "global_step": 1}, {"type": "delta", "global_step": 2}]')
+    write_table("linked/t", [1]), os.symlink("gone", "linked/lost")
+    write_dump("features", steps=[1])
+    shutil.copy(*(f"features/01dump_dataset/data_rank_0_batch_1_{name}.npy" for name in ("item_ids", "label")))
+    for dump in ("named", "ranks", "deltas", "linked"):
+        assert diff(dump, None)["verdict"] == "incomplete", dump
+    assert codes(diff("features", None, parts=["batch"])) == ["missing_file"]
+
+
+def test_a_loss_is_checked_at_steps_that_have_no_checkpoint():
+    for side, loss in (("test", "NaN"), ("golden", "0.4")):
+        write_table(f"{side}/02dump_model/sparse-model-1/t", [1])
+        put(f"{side}/03dump_loss/0_rank_loss.json", f'{{"1": 0.5, "2": {loss}}}'.encode())
+    assert diff(parts=["sparse", "loss"])["first_divergence"] == {"step": 2, "part": "loss"}
+
+
+def test_drift_needs_an_earlier_step_and_a_padded_golden_step_is_found():
+    write_table("test/sparse-m-5/sparse-users", [1]), write_table("golden/sparse-m-00000005/sparse-users", [1])
+    report = diff(golden="golden/sparse-m-{step}", previous="test")
+    assert (report["verdict"], report["warnings"]) == ("match", ["no_drift"])
+
+
+def test_the_passing_config_keeps_the_tolerances_that_it_builds_on():
+    write_table("test/t", [1], embedding=[[1002]]), write_table("golden/t", [1], embedding=[[1000]])
+    assert diff(**diff(tolerances={"t/embedding": {"rtol": 1e-3}})["passing_config"])["verdict"] == "match"

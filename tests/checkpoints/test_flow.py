@@ -129,3 +129,16 @@ def test_nothing_is_written_into_a_dump(prefect):
     write_dump("golden"), write_dump("test")
     outcome = check("output=test/report")
     assert (outcome.status, os.listdir("test")) == (2, ["sparse-m-1"])
+    assert "never written to" in check("golden=golden/{step}", "output=golden/1/report").err
+
+
+def test_a_dump_is_not_quiet_while_a_file_that_is_never_read_still_grows(prefect, monkeypatch):
+    write_dump("test")
+    look = readiness.take_survey
+
+    def write_then_look(*arguments):
+        put("test/sparse-m-1/items/key_count_map/slice.data", b"more")
+        return look(*arguments)
+
+    monkeypatch.setattr(readiness, "take_survey", write_then_look)
+    assert codes(check("golden=null", "quiet_seconds=0.5", "timeout_seconds=1.5").json) == ["not_ready"]
