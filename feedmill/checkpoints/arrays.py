@@ -54,9 +54,9 @@ def find_files(dump: Dump, part: Part, step: Step, ranks: list[int], found: Find
             by_name[_with_rank("loss", rank, ranks)] = loss
         elif part == "batch" and (features := dump.batches().get((rank, step or 0))):
             of_others = (name for other in ranks for name in dump.batches().get((other, step or 0), ()))
-            for name in sorted(set(of_others) - features.keys()):
+            for feature in sorted(set(of_others) - features.keys()):
                 found.problem(
-                    "missing_file", f"{dump.path} has the feature {name} of step {step}, but not on rank {rank}."
+                    "missing_file", f"{dump.path} has the feature {feature} of step {step}, but not on rank {rank}."
                 )
             by_name |= {_with_rank(name, rank, ranks): file for name, file in features.items()}
         else:

@@ -1,6 +1,5 @@
 """What all job commands share: run the flow or describe what it would do, then print the result."""
 
-import ctypes
 import gc
 import importlib
 import logging
@@ -21,7 +20,6 @@ from feedmill.outputs import REJECTS_SUFFIX
 from feedmill.planning import Plan
 
 SHOWN_SUBSETS = 20
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class PlannedSubset(Model):
@@ -54,23 +52,13 @@ class _StandardError(logging.Handler):
         terminal.tell(record.getMessage())
 
 
-def _keep_freed_memory() -> None:
-    """glibc would hand each large buffer back to the system, only to fault its pages in again for the next batch."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
-        mallopt(M_TOP_PAD, 64 * 2**20)
-
-
 def run_flow(module: str, name: str, config: JobConfig) -> Any:
     prepare_environment()
-    _keep_freed_memory()
     with redirect_stdout(sys.stderr), terminal.progress_bar():
         # Prefect's import makes a great many objects that live as long as we do: collecting them is wasted time.
         gc.disable()
         flow = getattr(importlib.import_module(f"feedmill.flows.{module}"), name)
         gc.freeze()
-        gc.set_threshold(50_000)  # a batch holds many small lists, none of them in a cycle
         gc.enable()
         log = logging.getLogger("feedmill")
         log.handlers, log.propagate = [_StandardError()], False

@@ -1,5 +1,6 @@
 """The `feedmill` command. It imports only the command that is asked for, so that help comes at once."""
 
+import gc
 import importlib
 import os
 import signal
@@ -8,7 +9,7 @@ import traceback
 from typing import NoReturn
 
 from feedmill import __version__
-from feedmill.cli import terminal
+from feedmill.cli import process, terminal
 from feedmill.errors import ConfigError, ExitStatus, FeedmillError
 
 # name: (module in this package, summary)
@@ -63,11 +64,11 @@ def run(words: list[str]) -> ExitStatus:
 
 
 def main() -> NoReturn:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what we started is stopped too
+    process.set_up()
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os._exit(128 + signal.SIGPIPE)
+    gc.freeze()  # or the last collection would walk through everything that was imported
     sys.exit(status)

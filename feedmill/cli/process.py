@@ -1,0 +1,23 @@
+"""Settings of the whole process, which only a command may choose: a library must leave them to its caller."""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def set_up() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what we started is stopped too
+    # We use neither, and both cost start-up time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    gc.set_threshold(50_000)  # imports and batches make many small objects, and few cycles
+    # glibc would hand each large buffer back to the system, only to fault its pages in again for the next batch.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
+        mallopt(M_TOP_PAD, 64 * 2**20)
