@@ -1,11 +1,13 @@
 """Timing whole commands side by side."""
 
+import compileall
 import os
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,8 +17,15 @@ from pathlib import Path
 import httpx
 import psutil
 
+import feedmill
+
 FEEDMILL = [sys.executable, "-m", "feedmill"]
 HERE = Path(__file__).parent
+SAMPLE_SECONDS = 0.1
+
+# As pip does for an installed package, and has done for the peers.
+for source in (Path(feedmill.__file__).parent / name for name in ("", "tasks", "flows", "deployments")):
+    compileall.compile_dir(source.resolve(), quiet=1)
 
 
 @dataclass(frozen=True)
@@ -29,18 +38,24 @@ class Cost:
 
 def measure(command: Sequence[object], **environment: str) -> Cost:
     """Memory and CPU time are sampled, so that they include workers which the command does not wait for."""
-    cpu_seconds, peak_bytes = {}, 0
-    with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)
-        while process.poll() is None:
+    cpu_seconds, peak_bytes, ended = {}, 0, threading.Event()
+
+    def sample() -> None:
+        nonlocal peak_bytes
+        while not ended.wait(SAMPLE_SECONDS):
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak_bytes = max(peak_bytes, sum(member.memory_info().rss for member in family))
-                cpu_seconds |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
-            with suppress(psutil.TimeoutExpired):
-                process.wait(0.04)
+                cpu_seconds.update({member.pid: sum(member.cpu_times()[:2]) for member in family})
+
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)
+        (sampler := threading.Thread(target=sample)).start()
+        process.wait()
         wall_seconds = time.perf_counter() - start
+        ended.set()
+        sampler.join()
         if process.returncode:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()}")

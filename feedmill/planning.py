@@ -17,7 +17,7 @@ from feedmill.config import Model
 from feedmill.errors import InputError, MissingFileError
 from feedmill.hashing import key_of
 from feedmill.inputs import check_unchanged
-from feedmill.manifest import InputFile
+from feedmill.manifest import InputFile, SubsetCounts
 from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.storage import FileInfo
 from feedmill.subsets import Subset, SubsetReader, hash_content
@@ -86,7 +86,13 @@ class Plan:
             else:
                 yield subset, "its content changed" if self.memo.cutting == self.cutting else "the cuts changed"
 
-    def fingerprints(self, done: Sequence[Done]) -> list[InputFile]:
+    def report_fields(self, done: Sequence[Done]) -> dict[str, Any]:
+        """What a report says of the input. It fails if that has changed since it was read."""
+        check_unchanged(self.files)
+        counts = SubsetCounts(total=len(done), reused=sum(item.reused for item in done))
+        return {"subsets": counts, "inputs": self._fingerprints(done)}
+
+    def _fingerprints(self, done: Sequence[Done]) -> list[InputFile]:
         return [
             InputFile(
                 path=file.uri,

@@ -9,7 +9,8 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from tempfile import TemporaryFile, gettempdir
+from typing import IO, Any
 
 from pydantic import ValidationError
 
@@ -139,6 +140,13 @@ class Stage(Model):
 
     def read_bytes(self, receipt: Receipt, role: str) -> bytes:
         return b"".join(self.read(receipt, role))
+
+    @contextmanager
+    def scratch_file(self) -> Iterator[IO[bytes]]:
+        """A local file without a name, in this folder unless that is remote."""
+        folder = self.folder if storage.is_local(self.folder) else gettempdir()
+        with storage.backend(folder), TemporaryFile(dir=folder) as file:
+            yield file
 
     def stored_keys(self) -> set[str]:
         names = (storage.name(file.uri) for file in storage.list_folder(self.folder).files)

@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -14,7 +17,7 @@ from feedmill.checkpoints.differences import Differences, exact_sum
 from feedmill.checkpoints.tables import VALUE, Array, Slot, Table
 from feedmill.workers import map_in_order
 
-STEP_BYTES = 2**18  # stays in the CPU's cache
+STEP_BYTES = 2**19  # stays in the CPU's cache
 WINDOW_BYTES = 32 * 2**20
 NO_ROW = -1
 
@@ -37,8 +40,8 @@ def join_keys(test: Table, golden: Table, max_keys: int, threads: int) -> Join:
         places = places[is_shared]
         only = {"test": keys[~is_shared], "golden": np.delete(golden_keys, places)}
         keys, rows, golden_rows = keys[is_shared], rows[is_shared], golden_rows[places]
-    by_row, partners = np.empty(test.stored_rows, keys.dtype), np.full(test.stored_rows, NO_ROW)
-    by_row[rows], partners[rows] = keys, golden_rows
+    partners = np.full(test.stored_rows, NO_ROW)
+    partners[rows] = golden_rows
     facts: dict[str, Any] = {
         "keys_test": counts[0],
         "keys_golden": counts[1],
@@ -50,7 +53,7 @@ def join_keys(test: Table, golden: Table, max_keys: int, threads: int) -> Join:
             f"keys_only_in_{side}": list(map(str, odd[:max_keys].tolist())),
             f"keys_only_in_{side}_count": len(odd),
         }
-    return Join(by_row, partners, facts)
+    return Join(test.stored_keys(), partners, facts)
 
 
 @dataclass(frozen=True)
@@ -142,10 +145,8 @@ class TableComparison:
         if test.dim != golden.dim:
             return dims
         if join.facts["keys_shared"]:
-            pairs = _pairs(test, golden, join)
-            for part in map_in_order(
-                lambda each: _compare_pairs(each, self.closeness[name], self.max_magnitude), pairs, threads
-            ):
+            compare = partial(_compare_pairs, closeness=self.closeness[name], max_magnitude=self.max_magnitude)
+            for part in map_in_order(compare, _pairs(test, golden, join), threads):
                 total.add(part)
         facts = total.describe(join.facts["keys_shared"] * test.dim, self.max_keys, self.ranks)
         return dims | facts | {"has_huge_value": total.maxima.get("largest", 0) > self.max_magnitude}
@@ -156,8 +157,13 @@ class TableComparison:
             self.test.slots,
             self.golden.slots,
         )
+        shared = [name for name in ours if name in theirs]
+        # Slots side by side need no hand-over of blocks between threads, so they come first.
+        with ThreadPoolExecutor(threads) as pool:
+            each = partial(self._compare_slot, join=join, threads=1 if len(shared) >= threads else threads)
+            slots = [pool.submit(copy_context().run, each, name) for name in shared]
         return join.facts | {
             "slots_only_in_test": sorted(ours.keys() - theirs),
             "slots_only_in_golden": sorted(theirs.keys() - ours),
-            "slots": {name: self._compare_slot(name, join, threads) for name in ours if name in theirs},
+            "slots": {name: slot.result() for name, slot in zip(shared, slots, strict=True)},
         }

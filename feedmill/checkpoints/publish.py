@@ -143,7 +143,7 @@ def _export(table: Table, writer: storage.Writer) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    keys, is_live = np.concatenate(list(table.layer_keys())), np.zeros(table.stored_rows, bool)
+    keys, is_live = table.stored_keys(), np.zeros(table.stored_rows, bool)
     is_live[table.index()[1]] = True
     schema = pa.schema(
         {"key": pa.int64()} | {name: pa.list_(pa.float32(), slot.dim or 1) for name, slot in table.slots.items()}
@@ -169,7 +169,10 @@ def publish_report(
     exports = {
         path: key_of(_identity(table)) for path, table in tables.items() if config.export and not facts["problems"]
     }
-    inputs = [InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=file.version) for file in survey.files()]
+    inputs = [
+        InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=file.version)
+        for file in survey.files("test", "golden", "previous")
+    ]
     key, rows = (
         key_of(facts, exports, [file.model_dump() for file in inputs]),
         sum(table.stored_rows for table in tables.values()),

@@ -45,7 +45,7 @@ class Survey:
     found: Findings
 
     def files(self, *sides: str) -> list[FileInfo]:
-        of_sides = (side for step in self.steps.values() for name, side in step.items() if name in sides or not sides)
+        of_sides = (side for step in self.steps.values() for name, side in step.items() if name in sides)
         return list({file.uri: file for side in of_sides for file in side.files}.values())
 
     @property

@@ -36,6 +36,27 @@ def read_into(files: Sequence[FileInfo], arrays: Iterator[Array]) -> Iterator[Ar
                     yield array
 
 
+def _sort_with_rows(keys: Array) -> tuple[Array, Array]:
+    """A stable argsort, several times faster: a plain sort of each key's leading bits with its row packed behind."""
+    if not len(keys):
+        return keys, np.empty(0, np.int64)
+    row_bits, least = len(keys).bit_length(), keys.min()
+    packed = (keys - least).view(np.uint64)
+    packed >>= np.uint64(max(0, int(packed.max()).bit_length() + row_bits - 64))
+    packed <<= np.uint64(row_bits)
+    packed |= np.arange(len(keys), dtype=np.uint64)
+    packed.sort()
+    is_tied = (packed[1:] ^ packed[:-1]) < 2**row_bits
+    packed &= np.uint64(2**row_bits - 1)
+    rows = packed.view(np.int64)
+    keys = keys.take(rows)
+    # Keys with the same leading bits lie together, in the order of their rows.
+    tied = np.flatnonzero(np.append(is_tied, False) | np.append(False, is_tied))
+    order = tied[np.argsort(keys[tied], kind="stable")]
+    keys[tied], rows[tied] = keys[order], rows[order]
+    return keys, rows
+
+
 @dataclass(frozen=True)
 class Slot:
     dim: int
@@ -89,13 +110,15 @@ class Table:
             empty = np.empty(sum(file.size_bytes for file in layer) // KEY.itemsize, KEY)
             yield next(read_into(layer, iter([empty])), empty)
 
+    def stored_keys(self) -> Array:
+        """One for each stored row."""
+        layers = list(self.layer_keys())
+        return layers[0] if len(layers) == 1 else np.concatenate(layers)
+
     def index(self) -> tuple[Array, Array]:
         """The keys in numeric order, and the row of each. Where a delta repeats a key, its row counts."""
-        layers = list(self.layer_keys())
-        keys = layers[0] if len(layers) == 1 else np.concatenate(layers)
-        rows = np.argsort(keys, kind="stable" if len(layers) > 1 else None)
-        keys = keys[rows]
-        if len(layers) > 1 and len(keys):
+        keys, rows = _sort_with_rows(self.stored_keys())
+        if len(self.layers) > 1 and len(keys):
             is_last = np.append(keys[1:] != keys[:-1], True)
             return keys[is_last], rows[is_last]
         return keys, rows

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from tempfile import TemporaryFile
 
 import numpy as np
 
@@ -91,8 +90,7 @@ class Assembly:
 
     def _write_packed(self, packs: Packs, dataset: str, writer: storage.Writer) -> None:
         # A pack's samples lie all over the input, so they are first brought into one local file.
-        folder = None if storage.is_s3(self._stage.folder) else self._stage.folder
-        with storage.backend(folder or "the temporary folder"), TemporaryFile(dir=folder) as unpacked:
+        with self._stage.scratch_file() as unpacked:
             unpacked.writelines(self._tokens(dataset))
             unpacked.flush()
             is_labels = dataset in self._handler.labels_of.values()

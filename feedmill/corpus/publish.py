@@ -11,8 +11,7 @@ from feedmill.corpus.plan import TokenizePlan
 from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
 from feedmill.errors import InputError
 from feedmill.hashing import key_of
-from feedmill.inputs import check_unchanged
-from feedmill.manifest import OutputFile, Report, SubsetCounts, add_counts, library_versions
+from feedmill.manifest import OutputFile, Report, add_counts, library_versions
 from feedmill.planning import Done
 from feedmill.publishing import Publisher
 from feedmill.rejects import REJECTS_ROLE, collect_within_limits, total_rows, write_rejects
@@ -89,23 +88,21 @@ def publish_datasets(plan: TokenizePlan, done: list[Done], publisher: Publisher)
     def report(
         files: list[OutputFile], datasets: list[DatasetSummary], packing: PackingReport | None
     ) -> TokenizeReport:
-        check_unchanged(plan.work.files)
         return TokenizeReport(
             job="tokenize",
             folder=output.folder,
             name=output.name,
             outputs=files,
-            subsets=SubsetCounts(total=len(done), reused=sum(item.reused for item in done)),
             rows=total_rows(done),
             warnings=plan.warnings + notes + plan.build.handler.warnings(counts),
             key=key,
             config=config.model_dump(mode="json"),
-            inputs=plan.work.fingerprints(done),
             versions=library_versions("tokenizers", "fastokens", "transformers", "numpy", "pyarrow", "prefect"),
             datasets=datasets,
             tokenizer=_describe_tokenizer(plan, counts),
             counts={name: count for name, count in counts.items() if name not in ENGINE_COUNTS},
             packing=packing,
+            **plan.work.report_fields(done),
         )
 
     def write(staging: Staging) -> TokenizeReport:

@@ -63,9 +63,11 @@ class Ragged:
         return Ragged(self.ids[np.repeat(np.tile([True, False], len(self)), kept_and_cut)], lengths)
 
     def take(self, indices: Integers) -> "Ragged":
-        lengths = self.lengths[indices]
-        shifts = self.starts[indices] - (np.cumsum(lengths) - lengths)
-        return Ragged(self.ids[np.repeat(shifts, lengths) + np.arange(lengths.sum())], lengths)
+        ends, lengths = self.ends[indices], self.lengths[indices]
+        parts = map(
+            np.ascontiguousarray(self.ids).data.__getitem__, map(slice, (ends - lengths).tolist(), ends.tolist())
+        )
+        return Ragged(np.frombuffer(bytearray().join(parts), self.ids.dtype), lengths)
 
     def keep(self, flags: Flags) -> "Ragged":
         return self if flags.all() else Ragged(self.ids[np.repeat(flags, self.lengths)], self.lengths[flags])

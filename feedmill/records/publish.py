@@ -6,7 +6,6 @@ from itertools import islice
 from feedmill import progress
 from feedmill.config import Model
 from feedmill.hashing import key_of
-from feedmill.inputs import check_unchanged
 from feedmill.manifest import OutputFile, Report, SubsetCounts, add_counts, library_versions
 from feedmill.publishing import Publisher
 from feedmill.records.config import MAP_FILE
@@ -100,18 +99,15 @@ def publish_records(plan: WritePlan, written: list[Written], publisher: Publishe
     key = key_of([file.model_dump() for file in files], plan.mapping.map_receipt.key, scanned)
 
     def report(outputs: list[OutputFile]) -> RecordsReport:
-        check_unchanged(scan.work.files)
         return RecordsReport(
             job="records",
             folder=output.folder,
             name=output.name,
             outputs=outputs,
-            subsets=SubsetCounts(total=len(plan.done), reused=sum(item.reused for item in plan.done)),
             rows=plan.rows,
             warnings=scan.warnings + plan.mapping.warnings,
             key=key,
             config=config.model_dump(mode="json"),
-            inputs=scan.work.fingerprints(plan.done),
             versions=library_versions("numpy", "pyarrow", "prefect"),
             features={
                 feature: Feature(dtype=recipe.dtype_of(feature), width=width, columns=recipe.features[feature])
@@ -123,6 +119,7 @@ def publish_records(plan: WritePlan, written: list[Written], publisher: Publishe
             pieces=SubsetCounts(total=len(written), reused=sum(item.reused for item in written)),
             feature_map=_describe_map(plan),
             counts=add_counts(item.receipt.tally.counts for item in plan.done),
+            **scan.work.report_fields(plan.done),
         )
 
     def write(staging: Staging) -> RecordsReport:

@@ -10,7 +10,6 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -164,8 +163,7 @@ class WriteUnit:
         if form.shuffle_seed is None:
             yield from batches
             return
-        folder = None if storage.is_s3(stage.folder) else stage.folder
-        with storage.backend(folder or "the temporary folder"), TemporaryFile(dir=folder) as spilled:
+        with stage.scratch_file() as spilled:
             spilled.writelines(batch.tobytes() for batch in batches)
             spilled.flush()
             rows, order = np.memmap(spilled, form.row_type, "r"), _permutation(sum(sizes), form.shuffle_seed)

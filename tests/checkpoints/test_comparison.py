@@ -6,6 +6,7 @@ import fsspec
 import numpy as np
 import pytest
 
+from feedmill.checkpoints import open_checkpoint
 from support import cli
 from support.checkpoints import codes, diff, table_files, write_table
 from support.files import put
@@ -162,3 +163,11 @@ def test_diff_imports_neither_prefect_nor_tensorflow():
         for line in subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     }
     assert imported & {"numpy", "prefect", "tensorflow"} == {"numpy"}
+
+
+def test_keys_that_differ_only_in_their_last_bits_are_put_in_order():
+    keys = np.random.default_rng(0).permutation([-(2**63), 2**63 - 1, *range(-50, 50), *range(2**62, 2**62 + 50)])
+    write_table("test/t", keys, embedding=np.arange(len(keys))[:, None])
+    table = open_checkpoint("test")["t"]
+    assert table.keys().tolist() == sorted(keys.tolist())
+    assert table.lookup(keys).ravel().tolist() == list(range(len(keys)))

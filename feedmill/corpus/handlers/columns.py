@@ -51,7 +51,8 @@ class Columns:
         return Fields(required or {}, tuple(self._names.values()), expected, as_written=True)
 
     def _text(self, record: Record, role: str) -> str | None:
-        return as_text(record.get(name), name) if (name := self._names.get(role)) else None
+        value = record.get(name) if (name := self._names.get(role, "")) else None
+        return value if value is None or type(value) is str else as_text(value, name)
 
     def _no_answer(self, record: Record, role: str) -> RejectError:
         name = self._names[role]
@@ -76,6 +77,8 @@ class Columns:
 
     def response(self, record: Record, may_be_object: bool = False) -> str:
         value: Any = record.get(name := self._names["response"])
+        if type(value) is str:
+            return value
         if may_be_object and isinstance(value, dict):
             if "ground_truth" not in value:
                 raise malformed(f'field "{name}" is an object without "ground_truth"')

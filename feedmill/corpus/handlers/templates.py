@@ -125,6 +125,7 @@ class Prompter:
         self._assistant = bind(template.format_assistant) if template.format_assistant else usual
         self._is_numbered = any(isinstance(slot, str) and TURN_NUMBER in slot for slot in self._user)
         self._system_is_inside_user = template.name.startswith("llama2")
+        self._default_system = template.default_system
         self._reasons = template.template_class == "ReasoningTemplate"
 
     def _source(self, number: int, system: str, question: str) -> list[Piece]:
@@ -141,11 +142,16 @@ class Prompter:
         """A source and a target for each turn. With `plain_history`, earlier turns get no thought, even empty."""
         segments = []
         for number, (question, answer) in enumerate(turns):
-            source, target = self._source(number, system or self.template.default_system, question), list[Piece]()
+            source, thought = self._source(number, system or self._default_system, question), None
             if self._reasons:
                 is_plain = plain_history and number < len(turns) - 1
                 answer = answer if self._enable_thinking and not is_plain else _without_thoughts(answer)
                 if not is_plain and "<think>" not in answer and "</think>" not in answer:
-                    (target if self._enable_thinking else source).append(EMPTY_THOUGHT)
-            segments += [source, target + _fill(self._assistant, answer)]
+                    thought = EMPTY_THOUGHT
+            target = _fill(self._assistant, answer)
+            if thought and self._enable_thinking:
+                target.insert(0, thought)
+            elif thought:
+                source.append(thought)
+            segments += (source, target)
         return segments
