@@ -140,7 +140,7 @@ class Prompter:
 
     def segments(self, system: str, turns: list[Turn], plain_history: bool = False) -> list[list[Piece]]:
         """A source and a target for each turn. With `plain_history`, earlier turns get no thought, even empty."""
-        segments = []
+        segments: list[list[Piece]] = []
         for number, (question, answer) in enumerate(turns):
             source, thought = self._source(number, system or self._default_system, question), None
             if self._reasons:
