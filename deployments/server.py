@@ -30,7 +30,11 @@ def _connected(api_url: str) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             stack.enter_context(SyncClientContext.get_or_create()).client.api_version()
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, RuntimeError) as raised:
+            # Prefect's version check wraps a failed request in a RuntimeError, and raises a bare one on a mismatch.
+            error = raised.__cause__ if isinstance(raised, RuntimeError) else raised
+            if error is None:
+                raise ConfigError(f"The Prefect server at {shown} cannot be used: {first_line(raised)}") from raised
             if isinstance(error, httpx.HTTPStatusError) and error.response.status_code < 500:
                 raise ConfigError(
                     f"The Prefect server at {shown} answers {error.response.status_code}. "

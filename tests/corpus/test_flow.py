@@ -132,6 +132,14 @@ def test_a_server_that_is_down_means_try_again():
     assert (process.returncode, process.stderr.count("\n")) == (3, 1), process.stderr
 
 
+def test_a_server_address_with_a_wrong_path_is_a_bad_setting(prefect):
+    put("in.jsonl", ["a"])
+    environment = os.environ | {"PREFECT_API_URL": os.environ["PREFECT_API_URL"] + "/wrong"}
+    process = subprocess.run([*FEEDMILL, *words()], env=environment, capture_output=True, text=True)
+    assert (process.returncode, process.stderr.count("\n")) == (2, 1), process.stderr
+    assert "answers 404" in process.stderr
+
+
 @pytest.mark.parametrize(("runner", "stop"), [("threads", signal.SIGTERM), ("processes", signal.SIGINT)])
 def test_a_signal_stops_the_run_and_its_workers_and_publishes_nothing(prefect, runner, stop):
     put("in.jsonl", jsonl(some_texts(2000)) * 400)
