@@ -19,7 +19,7 @@ from feedmill.rejects import MALFORMED, MAX_DROPPED_FROM_ROWS, total_rows
 from feedmill.storage import FileInfo
 from feedmill.workers import Execution, Workload, choose_execution
 
-STAGE_VERSION = 1
+STAGE_VERSION = 2
 """Raise it with any change that makes the same input and settings give other bytes."""
 
 LEFT_OVER = "left_over"

@@ -27,6 +27,7 @@ from feedmill.workers import map_in_order
 EMPTY_ROW = Reject("empty_row", "every cell is empty")
 REPEATED_HEADER = Reject(MALFORMED, "this row repeats the header")
 SUMMARY_ROLE = "chunks"
+WORD_BYTES = 8
 
 
 class ChunkSummary(Model):
@@ -36,16 +37,18 @@ class ChunkSummary(Model):
 
 
 def pack_arrays(arrays: list[Array]) -> bytes:
-    buffer = io.BytesIO()
-    for array in arrays:
-        np.save(buffer, array)
-    return buffer.getvalue()
+    """A line with their types and shapes, then their bytes, each padded to whole words. `np.load` is far slower."""
+    header = json.dumps([(array.dtype.str, array.shape) for array in arrays]).encode() + b"\n"
+    parts = [np.frombuffer(header, np.uint8), *(array.ravel() for array in arrays)]
+    return b"".join(piece for part in parts for piece in (part.data, bytes(-part.nbytes % WORD_BYTES)))
 
 
 def unpack_arrays(data: bytes) -> list[Array]:
-    buffer, arrays = io.BytesIO(data), []
-    while buffer.tell() < len(data):
-        arrays.append(np.load(buffer))
+    end, arrays = data.index(b"\n") + 1, list[Array]()
+    for dtype, shape in json.loads(data[:end]):
+        start = end + -end % WORD_BYTES
+        arrays.append(np.ndarray(shape, dtype, data, start))
+        end = start + arrays[-1].nbytes
     return arrays
 
 

@@ -27,7 +27,7 @@ from feedmill.records.wire import encode_records
 from feedmill.workers import map_in_order
 
 PIECE_VALUES = 2**24
-BATCH_VALUES = 2**19
+BATCH_VALUES = 2**20
 GZIP_LEVEL = 1
 
 

@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 from numpy.typing import NDArray
 
 from feedmill import progress, storage
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of, name_some
 from feedmill.records.recipe import Recipe
+from feedmill.records.splitting import choose_runs, split_columns
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 from feedmill.storage import FileInfo
 from feedmill.subsets import (
@@ -33,7 +33,6 @@ from feedmill.subsets import (
 
 DELIMITERS = ",\t;|"
 CHUNK_BYTES = 16 * 2**20
-PARSED_AT_ONCE_BYTES = 2**20  # fits the CPU's cache
 PARQUET_CHUNK_ROWS = 2**16
 
 csv.field_size_limit(2**31 - 1)
@@ -108,13 +107,6 @@ def cut_table(file: FileInfo, recipe: Recipe, subset_bytes: int) -> list[Subset]
     return cut_csv(file, subset_bytes, layout, _track_quotes(layout))
 
 
-def _distinct_texts(column: Any) -> Any:
-    """Only each distinct cell is checked for UTF-8."""
-    parts = column.dictionary_encode().chunks or [pa.array([], pa.binary()).dictionary_encode()]
-    indices = pa.concat_arrays([part.indices for part in parts])
-    return pa.DictionaryArray.from_arrays(indices, parts[-1].dictionary.cast(pa.string()), safe=False)
-
-
 class _CsvParser:
     def __init__(self, subset: Subset) -> None:
         self._subset, self._delimiter = subset, subset.layout["delimiter"]
@@ -123,6 +115,7 @@ class _CsvParser:
         self._is_unsure = subset.layout["quoting"] is None and self._delimiter == "\t"
         ends = re.escape(self._delimiter.encode()) + rb"\r\n"
         self._plain_quotes = re.compile(rb'(?:[^"]++|(?<![^%s])"(?:[^"\r\n]++|"")*+"(?![^%s]))*+' % (ends, ends))
+        self._runs: list[range] = []
 
     def blocks(self, stream: BinaryIO) -> Iterator[bytes]:
         """Each ends at a row's end."""
@@ -133,32 +126,21 @@ class _CsvParser:
             yield b"".join(lines)
 
     def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:
-        """With Arrow, if each line is one good row. Arrow passes over broken quotes, and counts no lines."""
-        has_quotes = self._is_quoting and b'"' in block
-        if block.startswith(b"\xef\xbb\xbf") or (has_quotes and not self._plain_quotes.fullmatch(block)):
+        """If each line is one good row."""
+        has_quotes, wanted = self._is_quoting and b'"' in block, set(self._positions.values())
+        if has_quotes and not self._plain_quotes.fullmatch(block):
             return None
-        names = {name: str(position) for name, position in self._positions.items()}
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.py_buffer(block),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=PARSED_AT_ONCE_BYTES,
-                    skip_rows=int(has_header),
-                    column_names=list(map(str, range(self._width))),
-                ),
-                pyarrow.csv.ParseOptions(delimiter=self._delimiter, quote_char=has_quotes and '"'),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(names.values(), pa.binary()), include_columns=list(names.values())
-                ),
-            )
-            cells = {name: _distinct_texts(table[position]) for name, position in names.items()}
-        except pa.ArrowInvalid:
+        if b"\r" in block and block.count(b"\r") != block.count(b"\r\n"):
             return None
-        count = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) + (not block.endswith(b"\n"))
-        if table.num_rows != count - has_header or (b"\r" in block and block.count(b"\r") != block.count(b"\r\n")):
+        rows = block.partition(b"\n")[2] if has_header else block
+        rows = rows if rows.endswith(b"\n") else rows + b"\n"
+        if self._width == 1 and re.search(rb"(?m)^\r?\n", rows):  # an empty line is no row
             return None
-        return Chunk(cells, np.arange(1 + has_header, count + 1) + lines_before, lines_before + count)
+        self._runs = self._runs or choose_runs(rows, self._delimiter, self._width, wanted)
+        if not (columns := split_columns(rows, self._delimiter, self._runs, wanted, has_quotes)):
+            return None
+        lines = np.arange(len(columns[min(wanted)])) + lines_before + has_header + 1
+        return Chunk({name: columns[position] for name, position in self._positions.items()}, lines, int(lines[-1]))
 
     def exactly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk:
         text = io.StringIO(block.decode("utf-8", "surrogateescape"), newline="")

@@ -5,8 +5,10 @@ Each record is laid out as one row of a byte matrix, in which every varint has t
 needs. One selection of the bytes in use then gives the file's content.
 """
 
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise, starmap
 from typing import Any
 
 import google_crc32c
@@ -66,8 +68,11 @@ def _varints(values: Array) -> _Span:
         is_used[..., 1] &= ~(unsigned < 2 ** (7 * WORD_BYTES)).astype(np.uint64)
     else:
         data, is_used = _spread(unsigned.astype(f"<u{1 << (width - 1).bit_length()}", order="C"), width)
-    sizes = np.bitwise_count(is_used).reshape(len(values), -1).sum(axis=1, dtype=np.int64)
-    return _Span(data.view(np.uint8).reshape(len(values), -1), is_used.view(bool).reshape(len(values), -1), sizes)
+    data, is_used = data.view(np.uint8).reshape(len(values), -1), is_used.reshape(len(values), -1)
+    if (is_used == is_used[0]).all():  # as it often is, since a slot's ids lie close together
+        places = np.flatnonzero(is_used[0].view(bool))
+        return _Span(data.take(places, axis=1), True, len(places))
+    return _Span(data, is_used.view(bool), np.bitwise_count(is_used).sum(axis=1, dtype=np.int64))
 
 
 def _size(spans: list[_Span]) -> Array:
@@ -88,42 +93,56 @@ def _entry(name: str, values: Array) -> list[_Span]:
     return _field(FIELD_1, _field(FIELD_1, [_fixed(name.encode())]) + _field(FIELD_2, feature))
 
 
-def _masked_crcs(data: bytes, starts: Array, ends: Array) -> Array:
-    pieces = map(data.__getitem__, map(slice, starts.tolist(), ends.tolist()))
-    return np.asarray(mask_crc(np.fromiter(map(google_crc32c.value, pieces), np.int64, len(starts))), FOOTER)
+def _masked(crcs: Iterable[int], count: int) -> Array:
+    return np.asarray(mask_crc(np.fromiter(crcs, np.int64, count)), FOOTER)
 
 
 def _headers(lengths: Array) -> Array:
     distinct, places = np.unique(lengths, return_inverse=True)
-    headers, starts = np.empty(len(distinct), HEADER), np.arange(len(distinct)) * 8
-    headers["length"], headers["crc"] = distinct, _masked_crcs(distinct.astype("<u8").tobytes(), starts, starts + 8)
+    headers = np.empty(len(distinct), HEADER)
+    crcs = (google_crc32c.value(length.to_bytes(8, "little")) for length in distinct.tolist())
+    headers["length"], headers["crc"] = distinct, _masked(crcs, len(distinct))
     return np.asarray(headers.view(np.uint8).reshape(-1, HEADER.itemsize)[places])
 
 
-def _lay_out(spans: list[_Span], places: list[slice], matrix: Array, is_used: Array) -> None:
-    """Those spans that have as many rows as the matrix."""
-    for span, columns in zip(spans, places, strict=True):
-        if len(span.data) == len(matrix):
-            matrix[:, columns] = span.data
-            if span.is_used is not True:
-                is_used[:, columns] = span.is_used
+def _with_footers(matrix: Array) -> Array:
+    """Of records that fill their rows."""
+    layout = f"{HEADER.itemsize}x{matrix.shape[1] - HEADER.itemsize - FOOTER.itemsize}s{FOOTER.itemsize}x"
+    crcs = starmap(google_crc32c.value, struct.iter_unpack(layout, matrix.data.cast("B")))
+    matrix[:, -FOOTER.itemsize :].view(FOOTER)[:, 0] = _masked(crcs, len(matrix))
+    return matrix.ravel()
+
+
+def _with_footers_at(records: Array, lengths: Array) -> Array:
+    ends = np.cumsum(lengths + HEADER.itemsize + FOOTER.itemsize) - FOOTER.itemsize
+    payloads = map(records.tobytes().__getitem__, map(slice, (ends - lengths).tolist(), ends.tolist()))
+    crcs = _masked(map(google_crc32c.value, payloads), len(ends))
+    records[ends[:, None] + np.arange(FOOTER.itemsize)] = crcs.view(np.uint8).reshape(len(ends), -1)
+    return records
+
+
+def _lay_out(parts: list[Array | bool], places: list[slice], count: int, dtype: type) -> Array:
+    """What all records have alike is laid out once, since each copy of a few columns costs a pass over the rows."""
+    is_alike = [isinstance(part, bool) or len(part) == 1 for part in parts]
+    row: Array = np.zeros((1, places[-1].stop), dtype)
+    for part, columns in compress(zip(parts, places, strict=True), is_alike):
+        row[:, columns] = part
+    matrix = row.repeat(count, axis=0)
+    for part, columns, is_done in zip(parts, places, is_alike, strict=True):
+        if not is_done:
+            matrix[:, columns] = part
+    return matrix
 
 
 def encode_records(features: dict[str, Array]) -> Array:
     """A record for each row of these matrices, none of which is empty. Entries keep the order given."""
     count = len(next(iter(features.values())))
     payload = _field(FIELD_1, [span for name, values in features.items() for span in _entry(name, values)])
-    lengths = np.broadcast_to(_size(payload), count)
+    lengths = _size(payload)
     spans = [_Span(_headers(lengths), True, HEADER.itemsize), *payload, _fixed(bytes(FOOTER.itemsize))]
-    width = sum(span.data.shape[1] for span in spans)
     places = [slice(*ends) for ends in pairwise(accumulate([0, *(span.data.shape[1] for span in spans)]))]
-    # What all records have alike is laid out once, since each copy of a few columns costs a pass over the rows.
-    matrix, is_used = np.zeros((1, width), np.uint8), np.ones((1, width), bool)
-    _lay_out(spans, places, matrix, is_used)
-    matrix, is_used = matrix.repeat(count, axis=0), is_used.repeat(count, axis=0)
-    _lay_out(spans, places, matrix, is_used)
-    records = matrix[is_used]
-    ends = np.cumsum(lengths + HEADER.itemsize + FOOTER.itemsize) - FOOTER.itemsize
-    crcs = _masked_crcs(records.tobytes(), ends - lengths, ends)
-    records[ends[:, None] + np.arange(FOOTER.itemsize)] = crcs.view(np.uint8).reshape(count, -1)
-    return records
+    matrix = _lay_out([span.data for span in spans], places, count, np.uint8)
+    if all(span.is_used is True for span in spans):
+        return _with_footers(matrix)
+    is_used = _lay_out([span.is_used for span in spans], places, count, bool)
+    return _with_footers_at(matrix[is_used], np.broadcast_to(lengths, count))

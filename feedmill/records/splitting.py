@@ -1,0 +1,98 @@
+"""Splitting CSV lines into dictionary-encoded columns, without copying each cell.
+
+Hashing a cell costs more than finding it. Neighbouring columns with few values have few combinations too, so such a
+run of columns is hashed as one text, and only one row with each distinct text is taken apart.
+"""
+
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedmill.records.cells import Array
+
+SEARCHED_AT_ONCE_BYTES = 2**18  # fits the CPU's cache
+SAMPLE_BYTES = 2**18
+# A run grows while each of its texts comes this often in the sample, on average.
+LEAST_REPEATS = 4
+NEWLINE, QUOTE = b'\n"'
+
+
+def choose_runs(block: bytes, delimiter: str, width: int, wanted: Collection[int]) -> list[range]:
+    """Runs that cover all columns, going by the block's first lines. They change the speed alone."""
+    rows = (line.split(delimiter.encode()) for line in block[:SAMPLE_BYTES].splitlines())
+    columns = list(zip(*(cells for cells in rows if len(cells) == width), strict=True)) or [()] * width
+    starts, texts = [0], list(map(hash, columns[0]))
+    for position, cells in enumerate(columns[1:], 1):
+        texts = list(map(hash, zip(texts, cells, strict=True)))
+        if (position in wanted) != (position - 1 in wanted) or len(set(texts)) * LEAST_REPEATS > len(texts):
+            starts.append(position)
+            texts = list(map(hash, cells))
+    return [range(*ends) for ends in pairwise([*starts, width])]
+
+
+def _cell_starts(data: Array, delimiter: int, width: int, has_quotes: bool) -> Array | None:
+    """Followed by the last cell's end. None unless each line has `width` cells."""
+    is_unquoted = ~np.logical_xor.accumulate(data == QUOTE) if has_quotes else None
+    parts, lines = [np.zeros(1, np.int32)], 0
+    for start in range(0, len(data), SEARCHED_AT_ONCE_BYTES):
+        piece = slice(start, start + SEARCHED_AT_ONCE_BYTES)
+        is_end = data[piece] == NEWLINE
+        lines += int(np.count_nonzero(is_end))
+        is_end |= data[piece] == delimiter
+        if is_unquoted is not None:
+            is_end &= is_unquoted[piece]
+        parts.append(np.add(is_end.nonzero()[0], start + 1, dtype=np.int32, casting="unsafe"))
+    starts = np.concatenate(parts)
+    return starts if len(starts) - 1 == lines * width and (data[starts[width::width] - 1] == NEWLINE).all() else None
+
+
+def _texts_between(block: bytes, starts: Array) -> Any:
+    return pa.Array.from_buffers(pa.binary(), len(starts) - 1, [None, pa.py_buffer(starts), pa.py_buffer(block)])
+
+
+def _tidy(cells: Any, has_quotes: bool) -> Any:
+    """Without their delimiters and quotes. Only here, with each distinct cell once, is UTF-8 checked."""
+    texts = pc.binary_slice(cells, 0, -1).cast(pa.string())
+    if not has_quotes:
+        return texts
+    return pc.replace_substring(pc.replace_substring_regex(texts, r'^"(.*)"\r?$', r"\1"), '""', '"')
+
+
+def split_columns(
+    block: bytes, delimiter: str, runs: list[range], wanted: Collection[int], has_quotes: bool
+) -> dict[int, Any] | None:
+    """The wanted columns by position, each with its texts in the order of their first appearance.
+
+    The block ends with a line break, and any quotes enclose whole cells within one line. None unless every line is a
+    row of the right width, in UTF-8. A last cell keeps its carriage return.
+    """
+    width = runs[-1].stop
+    if len(block) >= 2**31 or not delimiter.isascii():
+        return None
+    if (starts := _cell_starts(np.frombuffer(block, np.uint8), ord(delimiter), width, has_quotes)) is None:
+        return None
+    run_starts = starts[:-1].reshape(-1, width).take([run.start for run in runs], axis=1)
+    cells = _texts_between(block, starts)
+    run_texts = _texts_between(block, np.append(run_starts, starts[-1])).dictionary_encode()
+    first_cells, columns = np.arange(0, len(cells), width), {}
+    for run, text_codes in zip(runs, run_texts.indices.to_numpy().reshape(-1, len(runs)).T, strict=True):
+        if run.start not in wanted:
+            continue
+        in_run = pa.array(np.ascontiguousarray(text_codes)).dictionary_encode()
+        codes, examples = in_run.indices.to_numpy().astype(np.intp), np.empty(len(in_run.dictionary), np.intp)
+        examples[codes] = first_cells
+        for position in run:
+            distinct, indices = cells.take(examples + position), in_run.indices
+            if len(run) > 1:
+                encoded = distinct.dictionary_encode()
+                distinct, indices = encoded.dictionary, encoded.indices.to_numpy().take(codes)
+            try:
+                texts = _tidy(distinct, has_quotes)
+            except pa.ArrowInvalid:
+                return None
+            columns[position] = pa.DictionaryArray.from_arrays(indices, texts, safe=False)
+    return columns
