@@ -50,8 +50,8 @@ def main() -> None:
             return measure([*FEEDMILL, "records", f"output={ours}", *settings])
 
         records("recipe=census", f"train={once[1]}")  # warms the server
-        for name, (train, test), runs in (("census", once, arguments.runs), ("ten times census", tenfold, 1)):
-            for _ in range(runs):
+        for name, (train, test) in (("census", once), ("ten times census", tenfold)):
+            for _ in range(arguments.runs):
                 shutil.rmtree(theirs, ignore_errors=True)
                 costs[f"pandas, {name}"].append(measure([sys.executable, HERE / "pandas_peer.py", train, test, theirs]))
                 costs[f"feedmill, {name}"].append(records("recipe=census", f"train={train}", f"test={test}"))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 HEAD_BYTES = 2**16
+CACHED_BYTES = 2**19  # fits the CPU's cache
 _REST_OF_QUOTED = re.compile(rb'(?:[^"]++|"")*+"')
 
 
@@ -105,10 +106,11 @@ def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: Q
     if compression_of(file.uri) or file.size_bytes <= subset_bytes:
         return whole_file(file, layout)
     starts, position, has_record = [0], 0, False
+    block_bytes = CACHED_BYTES if storage.is_local(file.uri) else BLOCK_BYTES
     with storage.open_file(file.uri) as source:
         while position < file.size_bytes:
             next_cut = (starts[-1] // subset_bytes + 1) * subset_bytes
-            block = source.read(min(max(next_cut - position - 1, 0), BLOCK_BYTES)) + source.readline()
+            block = source.read(min(max(next_cut - position - 1, 0), block_bytes)) + source.readline()
             if not block:
                 break
             position += len(block)

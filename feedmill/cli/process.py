@@ -21,3 +21,20 @@ def set_up() -> None:
         mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
         mallopt(M_TOP_PAD, 64 * 2**20)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def keep_arrow_from_pandas() -> None:
+    """Arrow imports pandas, a third of a second, to see whether a value is one of its. Told no, it asks no more."""
+    import pyarrow
+
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pyarrow.array([])
+    finally:
+        sys.meta_path.remove(finder)

@@ -139,6 +139,12 @@ def _fits_float32(numbers: Array) -> Array:
         return np.asarray(np.isfinite(numbers.astype(np.float32)))
 
 
+def _narrowest(numbers: Array) -> Array:
+    """Counts and ages fit a byte or two, which makes the work files smaller."""
+    narrower = (numbers.astype(dtype) for dtype in (np.uint8, np.uint16))
+    return next((each for each in narrower if each.astype(numbers.dtype).tobytes() == numbers.tobytes()), numbers)
+
+
 def _convert_dense(texts: Texts, column: Column, missing: list[str]) -> Converted:
     numbers, is_number = _as_floats(texts.distinct)
     if markers := [float(text) for text in missing if re.fullmatch(NUMBER, text, re.ASCII)]:  # -999.0 is -999 too
@@ -152,7 +158,7 @@ def _convert_dense(texts: Texts, column: Column, missing: list[str]) -> Converte
     problems = _problems(texts, ~_fits_float32(numbers), why, for_missing=f", and gets the fill, {why}")
     problems |= _problems(texts, ~is_number & ~is_missing, "not a number (if it means none, list it in missing)")
     with np.errstate(all="ignore"):
-        stored = numbers if column.has_slot else numbers.astype(np.float32)
+        stored = numbers if column.has_slot else _narrowest(numbers.astype(np.float32))
     return Converted(stored.take(texts.codes), texts.missing_cells, problems=problems)
 
 

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import itertools
 import math
 import random
 
@@ -12,6 +13,7 @@ import pytest
 
 from feedmill.errors import ConfigError, InputError
 from feedmill.records.recipe import load_recipe
+from feedmill.records.splitting import choose_runs, split_columns
 from support import CASES, cli
 from support.corpus import read_rejects
 from support.files import put
@@ -270,3 +272,20 @@ def test_a_draft_sees_through_empty_columns_and_makes_no_class_of_a_marker():
     draft = cli("recipe", table("a.csv", "k,label,,", "x,0,,", "y,NA,,", "x,1,,")).out
     assert "header: true" in draft
     assert "  label: label  #" in draft
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_splitting_by_runs_gives_the_cells_of_a_csv_parser_however_the_runs_lie(seed):
+    rng, has_quotes = random.Random(seed), seed % 2 == 1
+    texts = ["", "a", " b", "é", "ab", *(['"x,y"', '""', '"""q"" "', '","'] * has_quotes)]
+    width = rng.randint(2, 7)
+    block = "".join(",".join(rng.choices(texts, k=width)) + "\n" for _ in range(rng.randint(1, 200))).encode()
+    wanted = {*rng.sample(range(width), rng.randint(1, width))}
+    bounds = {at for at in range(1, width) if rng.random() < 0.3 or (at in wanted) != (at - 1 in wanted)}
+    runs = [range(*ends) for ends in itertools.pairwise([0, *sorted(bounds), width])]
+    expected = list(zip(*csv.reader(block.decode().splitlines()), strict=True))
+    for each in (runs, choose_runs(block, ",", width, wanted)):
+        columns = split_columns(block, ",", each, wanted, has_quotes)
+        assert {at: tuple(column.to_pylist()) for at, column in columns.items()} == {at: expected[at] for at in wanted}
+    # One cell too many and one too few add up to the right count.
+    assert split_columns(block + b"," * width + b"\n" + b"," * (width - 2) + b"\n", ",", runs, wanted, True) is None
