@@ -32,6 +32,7 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/instructions.py $(CORPUS)
 	$(BIN)/python benchmarks/tables.py $(CENSUS)
 	$(BIN)/python benchmarks/embeddings.py
+	$(BIN)/python benchmarks/captures.py
 
 # Pins what is installed now.
 constraints:

@@ -1,7 +1,10 @@
 """Timing whole commands side by side."""
 
 import compileall
+import multiprocessing
 import os
+import re
+import shutil
 import socket
 import statistics
 import subprocess
@@ -9,13 +12,16 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import psutil
+import pyarrow
 
 import feedmill
 
@@ -71,6 +77,33 @@ def print_table(costs: dict[str, list[Cost]], baselines: dict[str, str]) -> None
         peak_mb = max(cost.peak_bytes for cost in runs) / 10**6
         speed = f"{walls[baselines[name]] / walls[name]:.3g}x" if name in baselines else ""
         print(f"| {name} | {walls[name]:.3g} | {cpu_seconds:.1f} | {peak_mb:,.0f} | {speed} |")
+
+
+def _time_call(call: Callable[[Path], float | None], folder: Path) -> tuple[float, int]:
+    pyarrow.array([])  # its first call imports pandas
+    start = time.perf_counter()
+    seconds = call(folder) or time.perf_counter() - start
+    # Unlike getrusage's, this peak does not start from the parent's.
+    return seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def time_calls(calls: dict[str, tuple[Callable[[Path], float | None], Path, int | None]], runs: int) -> None:
+    """Library calls in turns, each in a new process and with an empty `out` in its folder.
+
+    A call may return its own time. It comes with the number of the row that it is compared with.
+    """
+    results = defaultdict(list)
+    for name, (call, folder, _) in list(calls.items()) * runs:
+        shutil.rmtree(folder / "out", ignore_errors=True)
+        (folder / "out").mkdir()
+        os.sync()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results[name].append(pool.submit(_time_call, call, folder).result())
+    medians = [statistics.median(seconds for seconds, _ in results[name]) for name in calls]
+    print("| Call | Wall s | Peak MB | Times as long |\n|---|---|---|---|")
+    for (name, (*_, row)), seconds in zip(calls.items(), medians, strict=True):
+        ratio = "" if row is None else f"{seconds / medians[row]:.3g} x row {row + 1}"
+        print(f"| {name} | {seconds:.3g} | {max(peak for _, peak in results[name]) / 10**6:,.0f} | {ratio} |")
 
 
 @contextmanager

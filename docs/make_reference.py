@@ -5,6 +5,7 @@ from feedmill.cli.options import describe_default, describe_field, own_fields_fi
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.records.config import RecordsConfig
 from feedmill.records.recipe import Column, Recipe
+from feedmill.tasklogs.config import TasklogsConfig
 
 MODELS = {
     "tokenize": TokenizeConfig,
@@ -13,6 +14,7 @@ MODELS = {
     "A recipe": Recipe,
     "A recipe's column": Column,
     "checkpoint and diff": CheckpointConfig,
+    "tasklogs": TasklogsConfig,
 }
 
 print("# Keys\n\n`make docs` writes this page from the config models.")

@@ -25,8 +25,8 @@ class Mark(Enum):
 NOT_IN_KEY, NO_EFFECT = Mark.NOT_IN_KEY, Mark.NO_EFFECT
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
 
 
 def _as_number(value: object) -> object:
@@ -48,7 +48,7 @@ def _as_limit(value: object) -> object:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(_as_list)]
+Texts = Annotated[list[Text], BeforeValidator(as_list)]
 """One string or a list of them."""
 Share = Annotated[float, BeforeValidator(_as_number), Field(ge=0, le=1)]
 CountOrShare = Annotated[int | float, BeforeValidator(_as_limit)]

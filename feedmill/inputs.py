@@ -13,6 +13,7 @@ from feedmill.storage import FileInfo
 COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2"}
 USUAL_COMPRESSION_RATIO = 3
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_NEVER_INPUT = (".feedmill", ".git", "__MACOSX")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -41,9 +42,9 @@ def estimate_mb(parts: Iterable[tuple[str, int]]) -> float:
     return sum(size_bytes * (USUAL_COMPRESSION_RATIO if compression_of(uri) else 1) for uri, size_bytes in parts) / 1e6
 
 
-def name_some(names: Sequence[str], most: int = 5) -> str:
+def name_some(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return separator.join(names[:most]) + more
 
 
 def _is_hidden(uri: str) -> bool:
@@ -88,6 +89,25 @@ def glob(pattern: str) -> list[FileInfo]:
     return [found[uri] for uri in sorted(found)]
 
 
+def walk(location: str) -> list[FileInfo]:
+    """Every file below a folder, hidden ones too, by code point. A folder that a link also leads to is read once."""
+    if storage.stat(location):
+        raise InputError(f"{location} is a file. Name the folder that holds it, and unpack an archive first.")
+    files, folders, walked = list[FileInfo](), [location], set[str]()
+    while folders:
+        # Links come last, so that a folder keeps its own name.
+        folder = folders.pop()
+        if (real := storage.real(folder)) not in walked and storage.name(folder) not in _NEVER_INPUT:
+            walked.add(real)
+            listing = storage.list_folder(folder)
+            files += listing.files
+            links = list(filter(storage.is_link, listing.folders))
+            folders = [*links, *folders, *(each for each in listing.folders if each not in links)]
+    if not files:
+        raise InputError(f"{location}: no such folder, or an empty one. Check the path.")
+    return sorted(files, key=lambda file: file.uri)
+
+
 def find_files(location: str, extensions: Collection[str] | None, is_ours: Callable[[str], bool]) -> Inputs:
     """The files that one `input` means.
 
@@ -120,7 +140,7 @@ def find_files(location: str, extensions: Collection[str] | None, is_ours: Calla
         wanted = [max(wanted, key=counts.__getitem__)]
     inputs = Inputs([file for file in found if extension_of(file.uri) in wanted])
     _refuse_twins(inputs.files)
-    _refuse_undecodable_names(inputs.files)
+    refuse_undecodable_names(inputs.files)
     left_out = [storage.name(file.uri) for file in found if extension_of(file.uri) not in wanted]
     left_out += [f"{storage.name(uri)}/" for uri in folders]
     if left_out:
@@ -138,7 +158,7 @@ def _refuse_twins(files: list[FileInfo]) -> None:
             )
 
 
-def _refuse_undecodable_names(files: list[FileInfo]) -> None:
+def refuse_undecodable_names(files: Iterable[FileInfo]) -> None:
     for file in files:
         if _UNDECODED_BYTE.search(file.uri):
             raise InputError(f"{file.uri!a}: this name is not UTF-8. Rename the file.")

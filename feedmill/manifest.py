@@ -99,6 +99,8 @@ class Report(Model):
     warnings: list[str]
     key: str
     """The hash of all that made the outputs."""
+    file_keys: dict[str, str] = {}
+    """For each output that can be kept when others change, the hash of what made it."""
     config: dict[str, Any]
     inputs: list[InputFile]
     versions: dict[str, str]

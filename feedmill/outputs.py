@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from feedmill import storage
+from feedmill.errors import ConfigError
 from feedmill.manifest import DamagedRecordError, Report, read_stored
 
 MANIFEST_SUFFIX, JOURNAL_SUFFIX, REJECTS_SUFFIX = ".manifest.json", ".journal.json", ".rejects.jsonl"
@@ -78,6 +79,14 @@ class Output:
             if side_file and (manifest := (owner := Output.at_prefix(side_file[1])).read_manifest()):
                 return uri in (owner.manifest_uri, *(owner.uri(file.path) for file in manifest.outputs))
         return False
+
+    def refuse_inside(self, source: str, wildcard: str | None = None) -> None:
+        """For a job that never writes to its input. In `source`, `wildcard` stands for any number."""
+        pattern = re.escape(storage.real(source).removesuffix("/"))
+        pattern = pattern.replace(re.escape(wildcard), r"\d+") if wildcard else pattern
+        for key, folder in {"output": self.folder, "work_dir": self.work_folder}.items():
+            if re.match(f"{pattern}/", f"{storage.real(folder)}/"):
+                raise ConfigError(f"{key} lies inside {source}, which is never written to. Choose another folder.")
 
     def read_manifest(self) -> Report | None:
         manifest = read_stored(self.manifest_uri, Report)

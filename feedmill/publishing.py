@@ -3,16 +3,44 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from feedmill import locks, storage
+from feedmill import locks, progress, storage
+from feedmill.config import JobConfig
 from feedmill.errors import ConfigError
+from feedmill.hashing import key_of
 from feedmill.inputs import name_some
 from feedmill.manifest import OutputFile, Report, read_stored
 from feedmill.outputs import Output
+from feedmill.receipts import Receipt, Stage
+from feedmill.storage import Write
 from feedmill.swapping import Journal, Staging, Swap
+from feedmill.workers import map_in_order, usable_cores
 
 JobReport = TypeVar("JobReport", bound=Report)
+
+
+@dataclass(frozen=True)
+class NewFile:
+    key: str
+    """The hash of all that decides its bytes."""
+    write: Callable[[Write], None]
+    size_bytes: int = 0
+    """If it is known beforehand."""
+    is_never_absent: bool = False
+
+    @classmethod
+    def copy_of(cls, stage: Stage, parts: list[tuple[Receipt, str]]) -> "NewFile":
+        """Work files, each named by a receipt and a role, one after the other."""
+
+        def copy(write: Write) -> None:
+            for block in (block for receipt, role in parts for block in stage.read(receipt, role)):
+                write(block)
+                progress.advance(len(block))
+
+        files = [receipt.files[role] for receipt, role in parts]
+        return cls(key_of([file.content_hash for file in files]), copy, sum(file.size_bytes for file in files))
 
 
 class Publisher:
@@ -82,6 +110,29 @@ class Publisher:
         self._swap.begin(staging.journal(before, report.model_dump(mode="json")))
         self._remember_versions(report.outputs)
         return report
+
+    def publish_files(self, files: dict[str, NewFile], report: JobReport, config: JobConfig) -> tuple[JobReport, bool]:
+        """Write only the files whose keys have changed. Gives the whole report, and whether none had to be written."""
+        report = report.model_copy(update={"file_keys": {path: file.key for path, file in files.items()}})
+        if not config.force and (kept := self.unchanged(report.key, Report)):
+            return report.model_copy(update={"outputs": kept.outputs}), True
+
+        def write(staging: Staging) -> JobReport:
+            earlier = None if config.force else self.output.read_manifest()
+            intact = self.intact_files() if earlier else {}
+
+            def stage(path: str) -> None:
+                file = files[path]
+                is_same = earlier and earlier.file_keys.get(path) == file.key and not file.is_never_absent
+                if not (is_same and path in intact and staging.keep(intact[path])):
+                    with staging.create(path, file.is_never_absent) as writer:
+                        file.write(writer.write)
+
+            progress.begin("Publishing", sum(file.size_bytes for file in files.values()))
+            list(map_in_order(stage, files, config.workers or usable_cores()))
+            return report.model_copy(update={"outputs": staging.outputs})
+
+        return self.publish(write), False
 
     def _notices(self, before: dict[str, OutputFile], files: list[OutputFile]) -> list[str]:
         changed = [

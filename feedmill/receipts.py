@@ -5,11 +5,12 @@ A stage keeps its work in one flat folder. Work files have random names, so raci
 stage's recipe and of the content that was read, so a receipt can be absent but never stale.
 """
 
+import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from tempfile import TemporaryFile, gettempdir
+from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
 from typing import IO, Any
 
 from pydantic import ValidationError
@@ -20,6 +21,7 @@ from feedmill.errors import MissingFileError, NotReadyError
 from feedmill.hashing import content_hasher, hash_blocks, key_of
 from feedmill.manifest import FORMAT_VERSION, Rows
 
+_SCRATCH_SUFFIX = ".feedmill-scratch"
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.json|[0-9a-f]{32}\.(work|part)")
 
 
@@ -71,6 +73,21 @@ class WorkFiles:
     def put(self, role: str, data: bytes) -> None:
         self[role].write(data)
         self.close(role)
+
+    @contextmanager
+    def scratch_folder(self) -> Iterator[str]:
+        """For a library that needs a local path. If a run is killed, the next one removes it with its other litter."""
+        parent = _local_folder(self._folder)
+        with storage.backend(parent), TemporaryDirectory(_SCRATCH_SUFFIX, dir=parent) as folder:
+            yield folder
+
+
+def _local_folder(folder: str) -> str:
+    if not storage.is_local(folder):
+        return gettempdir()
+    with storage.backend(folder):
+        os.makedirs(folder, exist_ok=True)
+    return folder
 
 
 class Stage(Model):
@@ -144,7 +161,7 @@ class Stage(Model):
     @contextmanager
     def scratch_file(self) -> Iterator[IO[bytes]]:
         """A local file without a name, in this folder unless that is remote."""
-        folder = self.folder if storage.is_local(self.folder) else gettempdir()
+        folder = _local_folder(self.folder)
         with storage.backend(folder), TemporaryFile(dir=folder) as file:
             yield file
 
@@ -157,7 +174,11 @@ class Stage(Model):
         needed = set()
         for receipt in receipts:
             needed |= {f"{receipt.key}.json", *(file.name for file in receipt.files.values())}
-        for file in storage.list_folder(self.folder).files:
+        listing = storage.list_folder(self.folder)
+        for folder in listing.folders:
+            if folder.endswith(_SCRATCH_SUFFIX):
+                storage.remove_local_tree(folder)
+        for file in listing.files:
             name = storage.name(file.uri)
             if _OUR_NAMES.fullmatch(name) and name not in needed:
                 storage.remove(file.uri)

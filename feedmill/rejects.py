@@ -92,16 +92,16 @@ def read_rejects(stage: Stage, done: Iterable[Done]) -> Iterator[tuple[Done, int
         lines_before += item.receipt.tally.lines
 
 
-def write_reject(source: str, line: int, reject: Reject, writer: storage.Writer) -> None:
+def write_reject(source: str, line: int, reject: Reject, write: storage.Write) -> None:
     entry = {"source": source, "line": line, "reason": reject.reason} | (
         {"detail": reject.detail} if reject.detail else {}
     )
-    writer.write(f"{json.dumps(entry, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+    write(f"{json.dumps(entry, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
 
 
-def write_rejects(stage: Stage, done: Iterable[Done], writer: storage.Writer) -> None:
+def write_rejects(stage: Stage, done: Iterable[Done], write: storage.Write) -> None:
     for item, line, reject in read_rejects(stage, done):
-        write_reject(item.subset.file.uri, line, reject, writer)
+        write_reject(item.subset.file.uri, line, reject, write)
 
 
 def total_rows(done: Iterable[Done]) -> Rows:
@@ -156,7 +156,7 @@ def _failure_list_uri(stage: Stage) -> str:
 
 def _list_all(stage: Stage, done: Sequence[Done]) -> str:
     with storage.create(_failure_list_uri(stage)) as writer:
-        write_rejects(stage, done, writer)
+        write_rejects(stage, done, writer.write)
     return writer.uri
 
 

@@ -23,9 +23,10 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTa
 from prefect.utilities.annotations import quote
 
 from feedmill import progress
+from feedmill.bundles import BuildBundle, BundlePlan, DoneBundle
 from feedmill.errors import NotReadyError, first_line, import_extra
 from feedmill.planning import Build, Done, Plan
-from feedmill.tasks.common import SubsetGroup, log
+from feedmill.tasks.common import BundleGroup, SubsetGroup, log
 from feedmill.workers import Execution
 
 Parameters = ParamSpec("Parameters")
@@ -167,3 +168,14 @@ def mapped_subsets(
 
     with closing(map_task(task, groups, execution)) as results:
         yield one_by_one(results)
+
+
+def map_bundles(
+    task: Task[[BundleGroup], list[DoneBundle]], step: str, plan: BundlePlan, build: BuildBundle, execution: Execution
+) -> list[DoneBundle]:
+    progress.begin(step, sum(each.bundle.size_bytes for each in plan.work))
+    done = []
+    for items in map_task(task, [BundleGroup(work, build) for work in in_groups(plan.work)], execution):
+        progress.advance(sum(item.bundle.size_bytes for item in items))
+        done += items
+    return done

@@ -9,6 +9,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.states import Completed
 
+from feedmill.bundles import BuildBundle, BundleWork, DoneBundle
 from feedmill.errors import FeedmillError, TransientStorageError
 from feedmill.outputs import Output
 from feedmill.planning import Build, Done, complete_subset
@@ -64,15 +65,30 @@ def cached_if(is_reused: bool, result: Result) -> Result:
     return cast(Result, Completed(name="Cached", data=result)) if is_reused else result
 
 
+def _group_name(first: str, size: int) -> str:
+    return first + (f" and {size - 1} more" if size > 1 else "")
+
+
 class SubsetGroup:
     """The subsets of one mapped task. It is no dataclass, or Prefect and Dask would search all of it for futures."""
 
     def __init__(self, stage: Stage, subsets: list[Subset], build: Build, may_reuse: bool) -> None:
         self.stage, self.subsets, self.build, self.may_reuse = stage, subsets, build, may_reuse
-        self.name = subsets[0].name + (f" and {len(subsets) - 1} more" if len(subsets) > 1 else "")
+        self.name = _group_name(subsets[0].name, len(subsets))
 
     def complete(self) -> list[Done]:
         done = [complete_subset(self.stage, subset, self.build, self.may_reuse) for subset in self.subsets]
+        return cached_if(all(item.reused for item in done), done)
+
+
+class BundleGroup:
+    """Like `SubsetGroup`, for subsets of whole files."""
+
+    def __init__(self, work: list[BundleWork], build: BuildBundle) -> None:
+        self.work, self.build, self.name = work, build, _group_name(work[0].bundle.name, len(work))
+
+    def complete(self) -> list[DoneBundle]:
+        done = [each.complete(self.build) for each in self.work]
         return cached_if(all(item.reused for item in done), done)
 
 

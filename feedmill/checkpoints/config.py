@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from feedmill import storage
-from feedmill.config import JobConfig, Model, Share, Text
+from feedmill.config import JobConfig, Model, Share, Text, as_list
 from feedmill.outputs import Output
 
 Part = Literal["batch", "sparse", "dense", "loss"]
@@ -40,9 +40,7 @@ class DiffConfig(JobConfig):
     """The step to check. By default every step."""
     rank: int | None = Field(None, ge=0)
     """The rank whose batch and loss are checked. By default every rank."""
-    parts: Annotated[list[Part], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
-        ["sparse"], min_length=1
-    )
+    parts: Annotated[list[Part], BeforeValidator(as_list)] = Field(["sparse"], min_length=1)
     """Any of `sparse`, `dense`, `loss` and `batch`. `dense` needs the `tensorflow` extra."""
     rtol: Bound = 1e-10
     """An element is close if it differs by at most `atol` + `rtol` * the golden one's magnitude."""

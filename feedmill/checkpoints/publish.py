@@ -1,9 +1,9 @@
 """What the flow adds to `diff`: receipts for each piece of work, the export, and the stored report."""
 
 import json
-import re
 import uuid
 from dataclasses import dataclass, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,13 @@ from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import Facts
 from feedmill.checkpoints.survey import STEP_PLACEHOLDER, Survey, take_survey
 from feedmill.checkpoints.tables import Table
-from feedmill.errors import ConfigError, FeedmillError
+from feedmill.errors import FeedmillError
 from feedmill.hashing import key_of
 from feedmill.inputs import check_unchanged
-from feedmill.manifest import InputFile, OutputFile, Report, Rows, SubsetCounts, library_versions
-from feedmill.publishing import Publisher
+from feedmill.manifest import InputFile, Report, Rows, SubsetCounts, library_versions
+from feedmill.publishing import NewFile, Publisher
 from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.storage import FileInfo
-from feedmill.swapping import Staging
 
 STAGE_VERSION = 1
 """Raise it with any change to what is reported for the same files and settings."""
@@ -38,8 +37,6 @@ class CheckpointReport(Report):
     """Its further fields are those of `diff`. Its rows are the dump's stored rows, and its subsets pieces of work."""
 
     verdict: Verdict
-    exports: dict[str, str]
-    """For each exported file, the key of what it was made from."""
 
 
 class VerdictError(FeedmillError):
@@ -126,20 +123,10 @@ def explain(config: CheckpointConfig) -> tuple[list[tuple[str, int, str | None]]
 
 def refuse_writing_into_inputs(config: CheckpointConfig) -> None:
     for source in filter(None, (config.test, config.golden, config.previous)):
-        for key, folder in {"output": config.output, "work_dir": config.target.work_folder}.items():
-            pattern = re.escape(storage.real(source)).replace(re.escape(STEP_PLACEHOLDER), r"\d+")
-            if re.match(f"{pattern}/", f"{storage.real(folder)}/"):
-                raise ConfigError(f"{key} lies inside {source}, and a dump is never written to. Choose another folder.")
+        config.target.refuse_inside(source, STEP_PLACEHOLDER)
 
 
-class _Sink:
-    closed = False
-
-    def __init__(self, writer: storage.Writer) -> None:
-        self.write = writer.write
-
-
-def _export(table: Table, writer: storage.Writer) -> None:
+def _export(table: Table, write: storage.Write) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -149,13 +136,14 @@ def _export(table: Table, writer: storage.Writer) -> None:
         {"key": pa.int64()} | {name: pa.list_(pa.float32(), slot.dim or 1) for name, slot in table.slots.items()}
     )
     rows = max(1, ROW_GROUP_BYTES // (4 * sum(slot.dim or 1 for slot in table.slots.values())))
-    with pq.ParquetWriter(_Sink(writer), schema, use_dictionary=False) as parquet:
+    with pq.ParquetWriter(storage.Sink(write), schema, use_dictionary=False) as parquet:
         for blocks in zip(*(slot.blocks(rows * 4 * slot.dim) for slot in table.slots.values()), strict=True):
             span = slice(blocks[0][0], blocks[0][0] + rows)
             lists = [
                 pa.FixedSizeListArray.from_arrays(block[is_live[span]].ravel(), block.shape[1]) for _, block in blocks
             ]
             parquet.write_table(pa.table([keys[span][is_live[span]], *lists], schema=schema))
+    check_unchanged(table.files)
 
 
 def publish_report(
@@ -167,50 +155,30 @@ def publish_report(
         folder = "export" if len(survey.steps) == 1 else f"export/step-{step}"
         tables |= {f"{folder}/{name}.parquet": table for name, table in sides["test"].whole_tables.items()}
     exports = {
-        path: key_of(_identity(table)) for path, table in tables.items() if config.export and not facts["problems"]
+        path: NewFile(key_of(_identity(table)), partial(_export, table))
+        for path, table in tables.items()
+        if config.export and not facts["problems"]
     }
     inputs = [
         InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=file.version)
         for file in survey.files("test", "golden", "previous")
     ]
-    key, rows = (
-        key_of(facts, exports, [file.model_dump() for file in inputs]),
-        sum(table.stored_rows for table in tables.values()),
+    rows = sum(table.stored_rows for table in tables.values())
+    report = CheckpointReport(
+        job="checkpoint",
+        status="failed" if EXIT_STATUSES[facts["verdict"]] else "ok",
+        folder=output.folder,
+        name=output.name,
+        outputs=[],
+        subsets=SubsetCounts(total=len(outcomes), reused=sum(outcome.reused for outcome in outcomes)),
+        rows=Rows() if facts["problems"] else Rows(read=rows, written=rows),
+        key=key_of(facts, {path: file.key for path, file in exports.items()}, [file.model_dump() for file in inputs]),
+        config=config.model_dump(mode="json"),
+        inputs=inputs,
+        versions=library_versions("numpy", "prefect"),
+        **facts,
     )
-
-    def report(outputs: list[OutputFile]) -> CheckpointReport:
-        return CheckpointReport(
-            job="checkpoint",
-            status="failed" if EXIT_STATUSES[facts["verdict"]] else "ok",
-            folder=output.folder,
-            name=output.name,
-            outputs=outputs,
-            subsets=SubsetCounts(total=len(outcomes), reused=sum(outcome.reused for outcome in outcomes)),
-            rows=Rows() if facts["problems"] else Rows(read=rows, written=rows),
-            key=key,
-            config=config.model_dump(mode="json"),
-            inputs=inputs,
-            versions=library_versions("numpy", "prefect"),
-            exports=exports,
-            **facts,
-        )
-
-    def write(staging: Staging) -> CheckpointReport:
-        published, earlier = (
-            {} if config.force else publisher.intact_files(),
-            getattr(output.read_manifest(), "exports", {}),
-        )
-        for path, made_from in exports.items():
-            if not (earlier.get(path) == made_from and path in published and staging.keep(published[path])):
-                with staging.create(path) as writer:
-                    _export(tables[path], writer)
-                check_unchanged(tables[path].files)
-        return report(staging.outputs)
-
-    kept = None if config.force else publisher.unchanged(key, CheckpointReport)
-    result = (
-        report(kept.outputs) if kept else publisher.publish(write).model_copy(update={"warnings": facts["warnings"]})
-    )
+    report, is_unchanged = publisher.publish_files(exports, report, config)
     if not facts["problems"]:
         stage_of(config).keep_only(outcome.receipt for outcome in outcomes)
-    return result, kept is not None
+    return report.model_copy(update={"warnings": facts["warnings"]}), is_unchanged

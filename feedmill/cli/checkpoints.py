@@ -2,9 +2,9 @@
 
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
 from feedmill.checkpoints.findings import EXIT_STATUSES
+from feedmill.checkpoints.summary import SHOWN_FINDINGS, Facts, describe
 from feedmill.cli import terminal
 from feedmill.cli.options import parse_job
-from feedmill.cli.verdicts import SHOWN_FINDINGS, Facts, describe
 from feedmill.errors import ExitStatus
 from feedmill.manifest import FORMAT_VERSION
 
@@ -36,7 +36,7 @@ def checkpoint(words: list[str]) -> ExitStatus:
     if arguments.dry_run:
         return print_dry_run("checkpoint", config, DryRun.of(*explain(config)), arguments.json)
     try:
-        report = run_flow("checkpoints", "checkpoint", config)
+        report = run_flow("checkpoint", config)
     except VerdictError as error:
         report = error.report
     return _print(report.model_dump(mode="json"), arguments.json)

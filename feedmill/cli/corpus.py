@@ -1,44 +1,13 @@
 """`feedmill tokenize`, `feedmill preview` and `feedmill merge`."""
 
-from typing import TYPE_CHECKING
-
 from feedmill import storage
 from feedmill.cli import terminal
 from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
 from feedmill.cli.options import parse_job, whole_number
 from feedmill.cli.sequences import print_sequence
-from feedmill.cli.terminal import count
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.errors import ExitStatus
-from feedmill.inputs import name_some
-
-if TYPE_CHECKING:
-    from feedmill.corpus.merge import MergeReport
-    from feedmill.corpus.publish import TokenizeReport
-
-
-def _describe_datasets(report: "TokenizeReport | MergeReport") -> list[str]:
-    return [
-        f"{storage.join(report.folder, dataset.name)}.bin and .idx: {count(dataset.documents, 'document')}, "
-        f"{count(dataset.sequences, 'sequence')}, {count(dataset.tokens, 'token')} ({dataset.dtype})"
-        for dataset in report.datasets
-    ]
-
-
-def _describe_tokenized(report: "TokenizeReport") -> list[str]:
-    counts = ", ".join(f"{name.replace('_', ' ')}: {number:,}" for name, number in report.counts.items())
-    tokenizer = f"Tokenizer: {report.tokenizer.name}, run by {report.tokenizer.engine}."
-    lines = [*_describe_datasets(report), f"{tokenizer} {counts.capitalize()}." if counts else tokenizer]
-    if packing := report.packing:
-        lines.append(
-            f"{count(packing.samples, 'sample')} in {count(packing.packs, 'pack')}, {packing.fill_ratio:.1%} full."
-        )
-    return lines
-
-
-def _describe_merged(report: "MergeReport") -> list[str]:
-    sources = (name_some([storage.name(prefix) for prefix in members], 10) for members in report.groups.values())
-    return [f"{line}\n  from {names}" for line, names in zip(_describe_datasets(report), sources, strict=True)]
+from feedmill.summaries import count
 
 
 def tokenize(words: list[str]) -> ExitStatus:
@@ -49,7 +18,7 @@ def tokenize(words: list[str]) -> ExitStatus:
         from feedmill.corpus.head_start import start_on_tokenizer
 
         start_on_tokenizer(config)
-        return print_report(run_flow("corpus", "tokenize", config), arguments.json, _describe_tokenized)
+        return print_report(run_flow("tokenize", config), arguments.json)
     from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
 
     plan = plan_tokenizing(config, find_inputs(config), find_tokenizer(config).spec)
@@ -87,7 +56,7 @@ def merge(words: list[str]) -> ExitStatus:
 
 def _merge(config: MergeConfig, is_dry_run: bool, as_json: bool) -> ExitStatus:
     if not is_dry_run:
-        return print_report(run_flow("corpus", "merge", config), as_json, _describe_merged)
+        return print_report(run_flow("merge", config), as_json)
     from feedmill.corpus.merge import plan_merge
 
     plan = plan_merge(config)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedmill import storage
+from feedmill.catalog import JOBS
 from feedmill.checkpoints.inspection import describe_checkpoints
 from feedmill.cli import terminal
 from feedmill.cli.options import Parser, whole_number
@@ -19,6 +20,7 @@ from feedmill.corpus.settings import RL_PROMPTS
 from feedmill.errors import ConfigError, ExitStatus, FeedmillError
 from feedmill.manifest import Report
 from feedmill.records.reading import RecordsInspection, inspect_records, records_problem
+from feedmill.summaries import count
 
 PATH_HELP = "an output prefix, a manifest, a dataset (its prefix, .bin or .idx), a TFRecord file, a folder or a pattern"
 BAR_WIDTH = 40
@@ -90,10 +92,10 @@ def verify(words: list[str]) -> ExitStatus:
         terminal.say(*problems)
     else:
         files = sum(len(manifest.outputs) for manifest in target.manifests.values())
-        hashed = f"{terminal.count(files, 'file')} as the manifest says" if files else "no manifest to check against"
+        hashed = f"{count(files, 'file')} as the manifest says" if files else "no manifest to check against"
         same = f", the same as {arguments.against}" if arguments.against else ""
         kinds = {"dataset": len(target.datasets), "TFRecord file": len(target.record_files)}
-        whole = " and ".join(terminal.count(number, kind) for kind, number in kinds.items() if number)
+        whole = " and ".join(count(number, kind) for kind, number in kinds.items() if number)
         terminal.say(f"OK: {whole or 'the report is'} whole, {hashed}{same}.")
     return ExitStatus.CHECK_FAILED if problems else ExitStatus.DONE
 
@@ -101,8 +103,8 @@ def verify(words: list[str]) -> ExitStatus:
 def _print_dataset(dataset: Inspection, is_shown_elsewhere: bool) -> None:
     terminal.say(
         dataset.name,
-        f"  {terminal.count(dataset.documents, 'document')} ({dataset.empty_documents:,} empty), "
-        f"{terminal.count(dataset.sequences, 'sequence')}, {terminal.count(dataset.tokens, 'token')}, {dataset.dtype}",
+        f"  {count(dataset.documents, 'document')} ({dataset.empty_documents:,} empty), "
+        f"{count(dataset.sequences, 'sequence')}, {count(dataset.tokens, 'token')}, {dataset.dtype}",
     )
     if is_shown_elsewhere:
         return
@@ -115,9 +117,7 @@ def _print_dataset(dataset: Inspection, is_shown_elsewhere: bool) -> None:
 
 def _print_record_file(file: RecordsInspection) -> None:
     compression = "" if file.compression == "none" else f", {file.compression}"
-    terminal.say(
-        f"{file.name}: {terminal.count(file.records, 'record')}, {terminal.size(file.payload_bytes)}{compression}"
-    )
+    terminal.say(f"{file.name}: {count(file.records, 'record')}, {terminal.size(file.payload_bytes)}{compression}")
     for number, features in enumerate(file.samples):
         terminal.say(f"  record {number}{': not a tf.train.Example' if features is None else ''}")
         for name, feature in (features or {}).items():
@@ -133,7 +133,16 @@ def _print_checkpoints(checkpoints: list[dict[str, Any]], as_json: bool) -> Exit
         terminal.say(checkpoint["folder"], *(f"  {each['code']}: {each['message']}" for each in checkpoint["problems"]))
         for name, table in checkpoint["tables"].items():
             shapes = (f"    {slot}: float32 {shape}" for slot, shape in table["slots"].items())
-            terminal.say(f"  {name}: {terminal.count(table['keys'], 'key')}", *shapes)
+            terminal.say(f"  {name}: {count(table['keys'], 'key')}", *shapes)
+    return ExitStatus.DONE
+
+
+def _print_reports(manifests: list[Report], as_json: bool) -> ExitStatus:
+    if as_json:
+        terminal.print_json({"status": "ok", "reports": [each.model_dump(mode="json") for each in manifests]})
+    else:
+        for manifest in manifests:
+            terminal.show(JOBS[manifest.job].summarize(manifest))
     return ExitStatus.DONE
 
 
@@ -148,6 +157,8 @@ def inspect(words: list[str]) -> ExitStatus:
     target = find_target(arguments.path)
     for problem in filter(None, [*target.problems, *map(dataset_problem, target.datasets)]):
         raise DamagedDatasetError(problem)
+    if not (target.datasets or target.record_files):
+        return _print_reports(list(target.manifests.values()), arguments.json)
     stated, outputs = _has_token_labels(target), group_by_output(target.datasets)
     labels_of = {
         keys[ids]: keys[labels]

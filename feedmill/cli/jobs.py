@@ -1,16 +1,16 @@
 """What all job commands share: run the flow or describe what it would do, then print the result."""
 
 import gc
-import importlib
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
+from feedmill.catalog import JOBS
 from feedmill.cli import terminal
 from feedmill.config import JobConfig, Model
 from feedmill.deployments.server import prefect_server, prepare_environment
@@ -18,6 +18,7 @@ from feedmill.errors import ExitStatus
 from feedmill.manifest import Report
 from feedmill.outputs import REJECTS_SUFFIX
 from feedmill.planning import Plan
+from feedmill.summaries import count
 
 SHOWN_SUBSETS = 20
 
@@ -52,12 +53,12 @@ class _StandardError(logging.Handler):
         terminal.tell(record.getMessage())
 
 
-def run_flow(module: str, name: str, config: JobConfig) -> Any:
+def run_flow(job: str, config: JobConfig) -> Any:
     prepare_environment()
     with redirect_stdout(sys.stderr), terminal.progress_bar():
         # Prefect's import makes a great many objects that live as long as we do: collecting them is wasted time.
         gc.disable()
-        flow = getattr(importlib.import_module(f"feedmill.flows.{module}"), name)
+        flow = JOBS[job].flow()
         gc.freeze()
         gc.enable()
         log = logging.getLogger("feedmill")
@@ -67,17 +68,17 @@ def run_flow(module: str, name: str, config: JobConfig) -> Any:
             return flow(config)
 
 
-def print_report(report: Report, as_json: bool, describe: Callable[[Any], list[str]]) -> ExitStatus:
+def print_report(report: Report, as_json: bool) -> ExitStatus:
     if as_json:
         terminal.print_json(report.model_dump(mode="json"))
     else:
         rows = report.rows
         dropped = "".join(f", dropped {number:,} {reason}" for reason, number in rows.dropped.items())
         rejects = [f" (see {file.path})" for file in report.outputs if file.path.endswith(REJECTS_SUFFIX)]
+        terminal.show(JOBS[report.job].summarize(report))
         terminal.say(
-            *describe(report),
-            f"Read {terminal.count(rows.read, 'row')}, wrote {rows.written:,}{dropped}{''.join(rejects)}. "
-            f"Reused {report.subsets.reused:,} of {terminal.count(report.subsets.total, 'subset')}.",
+            f"Read {count(rows.read, 'row')}, wrote {rows.written:,}{dropped}{''.join(rejects)}. "
+            f"Reused {report.subsets.reused:,} of {count(report.subsets.total, 'subset')}.",
         )
     for warning in report.warnings:
         terminal.tell(f"Warning: {warning}")
@@ -105,7 +106,7 @@ def print_dry_run(job: str, config: JobConfig, dry_run: DryRun, as_json: bool) -
     if unused:
         terminal.say(f"Keys without effect: {', '.join(unused)}")
     terminal.say(
-        f"A run would reuse {reused:,} of {terminal.count(total, 'subset')}, and rebuild {len(to_build):,}.",
+        f"A run would reuse {reused:,} of {count(total, 'subset')}, and rebuild {len(to_build):,}.",
         *(f"  {subset.name} ({terminal.size(subset.size_bytes)}): {subset.why}" for subset in to_build[:SHOWN_SUBSETS]),
     )
     if len(to_build) > SHOWN_SUBSETS:

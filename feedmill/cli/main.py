@@ -21,6 +21,7 @@ COMMANDS = {
     "recipe": ("records", "draft a recipe for a table"),
     "checkpoint": ("checkpoints", "wait for an embedding dump, then check or compare it"),
     "diff": ("checkpoints", "check or compare embedding dumps at once, without Prefect"),
+    "tasklogs": ("profiles", "match an NPU's task logs into tasks, a summary and a timeline"),
     "inspect": ("examine", "show what an output holds"),
     "verify": ("examine", "check that an output is whole"),
 }

@@ -3,8 +3,9 @@
 import os
 import sys
 
-from feedmill.cli.terminal import count, harmless, say
+from feedmill.cli.terminal import harmless, say
 from feedmill.corpus.display import Run, Shown
+from feedmill.summaries import count
 
 GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 

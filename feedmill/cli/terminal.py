@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from feedmill import progress
+from feedmill.summaries import Summary, shorten
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -30,8 +31,16 @@ def print_json(values: Any) -> None:
     print(json.dumps(values, indent=1))
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def show(summary: Summary) -> None:
+    say(*summary.lines)
+    for table in (table for table in summary.tables if table.rows):
+        rows = [[harmless(shorten(cell)).replace("\n", " ") for cell in row] for row in (table.header, *table.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligns = "<" * table.text_columns + ">" * (len(widths) - table.text_columns)
+        lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)) for row in rows)
+        say("", f"{table.title}:", *(f"  {line}".rstrip() for line in lines))
+    if summary.tables:
+        say("")
 
 
 def size(size_bytes: float) -> str:

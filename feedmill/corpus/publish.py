@@ -112,7 +112,7 @@ def publish_datasets(plan: TokenizePlan, done: list[Done], publisher: Publisher)
             raise InputError(f"{empty[0]} would hold no token: that field is empty in every record. Check json_keys.")
         if with_rejects:
             with staging.create(output.rejects_path) as writer:
-                write_rejects(plan.work.stage, done, writer)
+                write_rejects(plan.work.stage, done, writer.write)
         return report(staging.outputs, datasets, assembly.packing)
 
     kept = None if config.force else publisher.unchanged(key, TokenizeReport)

@@ -1,20 +1,20 @@
 """The end of a records run: its report, and publishing. A file that would be the same is not written again."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 
-from feedmill import progress
 from feedmill.config import Model
 from feedmill.hashing import key_of
-from feedmill.manifest import OutputFile, Report, SubsetCounts, add_counts, library_versions
-from feedmill.publishing import Publisher
+from feedmill.manifest import Report, SubsetCounts, add_counts, library_versions
+from feedmill.publishing import NewFile, Publisher
 from feedmill.records.config import MAP_FILE
 from feedmill.records.mapping import DATA_ROLE, Mode
 from feedmill.records.plan import LEFT_OVER, WritePlan
 from feedmill.records.shards import Written, feature_widths
 from feedmill.rejects import Reject, write_reject, write_rejects
-from feedmill.swapping import Staging
-from feedmill.workers import map_in_order, usable_cores
+from feedmill.storage import Write
 
 
 class Feature(Model):
@@ -29,7 +29,6 @@ class RecordFile(Model):
     source: str
     records: int
     rows: int
-    key: str
 
 
 class SlotReport(Model):
@@ -69,6 +68,12 @@ def _left_over_lines(plan: WritePlan) -> Iterator[tuple[str, int]]:
         yield from ((source.uri, line) for line in lines)
 
 
+def _write_rejects(plan: WritePlan, write: Write) -> None:
+    write_rejects(plan.scan.work.stage, plan.done, write)
+    for source, line in _left_over_lines(plan):
+        write_reject(source, line, Reject(LEFT_OVER), write)
+
+
 def _describe_map(plan: WritePlan) -> MapReport:
     mapping, fields = plan.mapping, set(SlotReport.model_fields)
     return MapReport(
@@ -91,68 +96,39 @@ def publish_records(plan: WritePlan, written: list[Written], publisher: Publishe
             source=file.source,
             records=sum(file.piece_rows) // scan.rows_per_record,
             rows=sum(file.piece_rows),
-            key=key_of([receipt.files[role].content_hash for receipt, role in pieces[file.path]]),
         )
         for file in plan.files
     ]
-    scanned = [(item.subset.file.uri, item.receipt.key) for item in plan.done]
-    key = key_of([file.model_dump() for file in files], plan.mapping.map_receipt.key, scanned)
-
-    def report(outputs: list[OutputFile]) -> RecordsReport:
-        return RecordsReport(
-            job="records",
-            folder=output.folder,
-            name=output.name,
-            outputs=outputs,
-            rows=plan.rows,
-            warnings=scan.warnings + plan.mapping.warnings,
-            key=key,
-            config=config.model_dump(mode="json"),
-            versions=library_versions("numpy", "pyarrow", "prefect"),
-            features={
-                feature: Feature(dtype=recipe.dtype_of(feature), width=width, columns=recipe.features[feature])
-                for feature, width in feature_widths(recipe).items()
-            },
-            rows_per_record=scan.rows_per_record,
-            gzip=config.gzip,
-            files=files,
-            pieces=SubsetCounts(total=len(written), reused=sum(item.reused for item in written)),
-            feature_map=_describe_map(plan),
-            counts=add_counts(item.receipt.tally.counts for item in plan.done),
-            **scan.work.report_fields(plan.done),
-        )
-
-    def write(staging: Staging) -> RecordsReport:
-        published = {} if config.force else publisher.intact_files()
-        earlier_keys = {file["path"]: file["key"] for file in getattr(output.read_manifest(), "files", [])}
-
-        def stage_file(file: RecordFile) -> None:
-            if not (
-                earlier_keys.get(file.path) == file.key
-                and file.path in published
-                and staging.keep(published[file.path])
-            ):
-                with staging.create(file.path) as writer:
-                    for block in (
-                        block for receipt, role in pieces[file.path] for block in plan.stage.read(receipt, role)
-                    ):
-                        writer.write(block)
-                        progress.advance(len(block))
-
-        progress.begin("Publishing", sum(file.size_bytes for item in written for file in item.receipt.files.values()))
-        list(map_in_order(stage_file, files, config.workers or usable_cores()))
-        with staging.create(MAP_FILE, is_never_absent=True) as writer:
-            writer.write(plan.stage.read_bytes(plan.mapping.map_receipt, DATA_ROLE))
-        if plan.rows.dropped:
-            with staging.create(output.rejects_path) as writer:
-                write_rejects(scan.work.stage, plan.done, writer)
-                for source, line in _left_over_lines(plan):
-                    write_reject(source, line, Reject(LEFT_OVER), writer)
-        return report(staging.outputs)
-
-    kept = None if config.force else publisher.unchanged(key, RecordsReport)
-    result = report(kept.outputs) if kept else publisher.publish(write)
+    scanned = key_of([(item.subset.file.uri, item.receipt.key) for item in plan.done], scan.rows_per_record)
+    new_files = {path: NewFile.copy_of(plan.stage, of_file) for path, of_file in pieces.items()}
+    feature_map = NewFile.copy_of(plan.stage, [(plan.mapping.map_receipt, DATA_ROLE)])
+    new_files[MAP_FILE] = replace(feature_map, is_never_absent=True)
+    if plan.rows.dropped:
+        new_files[output.rejects_path] = NewFile(scanned, partial(_write_rejects, plan))
+    report = RecordsReport(
+        job="records",
+        folder=output.folder,
+        name=output.name,
+        outputs=[],
+        rows=plan.rows,
+        warnings=scan.warnings + plan.mapping.warnings,
+        key=key_of([file.model_dump() for file in files], [file.key for file in new_files.values()], scanned),
+        config=config.model_dump(mode="json"),
+        versions=library_versions("numpy", "pyarrow", "prefect"),
+        features={
+            feature: Feature(dtype=recipe.dtype_of(feature), width=width, columns=recipe.features[feature])
+            for feature, width in feature_widths(recipe).items()
+        },
+        rows_per_record=scan.rows_per_record,
+        gzip=config.gzip,
+        files=files,
+        pieces=SubsetCounts(total=len(written), reused=sum(item.reused for item in written)),
+        feature_map=_describe_map(plan),
+        counts=add_counts(item.receipt.tally.counts for item in plan.done),
+        **scan.work.report_fields(plan.done),
+    )
+    result = publisher.publish_files(new_files, report, config)
     scan.work.finish(plan.done, config.keep_subsets)
     needed = [plan.mapping.map_receipt, *plan.mapping.ids, *(item.receipt for item in written)]
     plan.stage.keep_only(needed if config.keep_subsets else [])
-    return result, kept is not None
+    return result

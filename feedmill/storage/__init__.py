@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 __all__ = ["FileInfo", "Listing", "Ticket", "absolute", "is_local", "is_s3", "join", "name", "parent", "real"]
+
+Write = Callable[[bytes | memoryview], object]
 
 BLOCK_BYTES = 4 * 2**20
 
@@ -163,6 +165,15 @@ class Writer:
     def abort(self) -> None:
         with backend(self.uri):
             self._upload.abort()
+
+
+class Sink:
+    """As much of a file object as Arrow's writers need."""
+
+    closed = False
+
+    def __init__(self, write: Write) -> None:
+        self.write = write
 
 
 def commit(uri: str, scratch: str, ticket: Ticket) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from feedmill.records import load_feature_map
-from support import CASES, PROJECT, cli
+from support import CASES, PROJECT, SHARED, cli
 from support.records import parse, record_files
 
-CENSUS = PROJECT.parent / "shared/data/records/census"
+CENSUS = SHARED / "records/census"
 SETTINGS = {
     "census_small": ["recipe=census", "train=train.csv", "test=test.csv"],
     "census_numbers": ["recipe=census", "train=train.csv", "test=test.csv"],

@@ -11,6 +11,7 @@ from pathlib import Path
 
 PROJECT = Path(__file__).parents[2]
 CASES = PROJECT / "tests" / "cases"
+SHARED = PROJECT.parent / "shared" / "data"
 FEEDMILL = [sys.executable, "-m", "feedmill"]
 
 

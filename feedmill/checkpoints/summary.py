@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from feedmill.cli.terminal import count
 from feedmill.inputs import name_some
+from feedmill.manifest import Report
+from feedmill.summaries import Summary, count
 
 Facts = dict[str, Any]
 SHOWN_FINDINGS = 20
@@ -104,3 +105,7 @@ def describe(report: Facts) -> Iterator[str]:
         yield from (
             f"  {line}" for line in yaml.safe_dump(passing, default_flow_style=None, allow_unicode=True).splitlines()
         )
+
+
+def summarize(report: Report) -> Summary:
+    return Summary(list(describe(report.model_dump(mode="json"))))

@@ -1,0 +1,48 @@
+"""The jobs by name. A job's code is imported only when it is asked for."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from feedmill.config import JobConfig
+from feedmill.manifest import Report
+from feedmill.summaries import Summary
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    package: str
+    report_module: str = "publish"
+    summarizer: str = "summarize"
+
+    @property
+    def config(self) -> type[JobConfig]:
+        model: type[JobConfig] = resolve_name(f"feedmill.{self.package}.config:{self.name.title()}Config")
+        return model
+
+    @property
+    def flow_path(self) -> str:
+        return f"feedmill.flows.{self.package}.{self.name}"
+
+    def flow(self) -> Any:
+        return resolve_name(f"feedmill.flows.{self.package}:{self.name}")
+
+    def summarize(self, report: Report) -> Summary:
+        """Also of a report that was read as a plain manifest."""
+        model = resolve_name(f"feedmill.{self.package}.{self.report_module}:{self.name.title()}Report")
+        own = report if isinstance(report, model) else model.model_validate(report.model_dump())
+        summary: Summary = resolve_name(f"feedmill.{self.package}.summary:{self.summarizer}")(own)
+        return summary
+
+
+JOBS = {
+    job.name: job
+    for job in (
+        Job("tokenize", "corpus"),
+        Job("merge", "corpus", "merge", "summarize_merge"),
+        Job("records", "records"),
+        Job("checkpoint", "checkpoints"),
+        Job("tasklogs", "tasklogs", "summary"),
+    )
+}

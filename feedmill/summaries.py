@@ -1,0 +1,34 @@
+"""What a run has to say, in a form that a terminal and a page can both show. All its text is plain text."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1
+    """The columns after these hold numbers."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    lines: list[str]
+    tables: list[Table] = field(default_factory=list)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shorten(text: str, most: int = 60) -> str:
+    """Long names often differ only in their ends."""
+    return text if len(text) <= most else f"{text[: most - 17]}…{text[-16:]}"
+
+
+def duration(time_ns: float | None) -> str:
+    if time_ns is None:
+        return ""
+    unit_ns, unit = next((each for each in ((1e9, "s"), (1e6, "ms")) if abs(time_ns) >= each[0]), (1e3, "µs"))
+    return f"{time_ns / unit_ns:,.2f} {unit}"

@@ -1,0 +1,1 @@
+"""From an Ascend NPU's task logs to matched tasks, a summary and a timeline."""

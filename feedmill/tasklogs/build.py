@@ -1,0 +1,63 @@
+"""One device's work: from its slices to its files."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from feedmill import storage
+from feedmill.bundles import BundleReader
+from feedmill.errors import InputError
+from feedmill.manifest import Rows, add_counts
+from feedmill.receipts import Tally, WorkFiles
+from feedmill.tasklogs.config import TasklogsConfig
+from feedmill.tasklogs.database import write_database
+from feedmill.tasklogs.device import read_platform
+from feedmill.tasklogs.facts import DeviceFacts, gather_facts
+from feedmill.tasklogs.folders import SLICES, info_file, slices_of
+from feedmill.tasklogs.kernels import write_durations
+from feedmill.tasklogs.lines import make_lines, write_suspects, write_task_times
+from feedmill.tasklogs.pairing import match
+from feedmill.tasklogs.timeline import write_timeline
+
+DATABASE, TASK_TIMES, TIMELINE, SUSPECTS = "soc_log.db", "task_time.csv", "timeline.json", "suspect_pairs.csv"
+FACTS_ROLE, DURATIONS_ROLE = "facts", "durations"
+
+
+def _notes(reader: BundleReader) -> Iterator[str]:
+    files = reader.bundle.files
+    if not info_file(reader.bundle, "end_info"):
+        yield "it has no end_info, so the capture was cut off or is still running"
+    for name in slices_of(reader.bundle, SLICES).values():
+        mark = reader.read(f"{name}.done") if f"{name}.done" in files else b""
+        stated = re.search(rb"filesize\s*:\s*([0-9]{1,19})", mark)
+        if stated and int(stated[1]) != files[name].size_bytes:
+            yield f"{name} has {files[name].size_bytes:,} bytes, but its .done file says {int(stated[1]):,}"
+
+
+@dataclass(frozen=True)
+class DeviceMatcher:
+    config: TasklogsConfig
+
+    def __call__(self, reader: BundleReader, files: WorkFiles) -> Tally:
+        if not slices_of(reader.bundle, SLICES):
+            if info_file(reader.bundle, "info.json"):
+                read_platform(reader)  # other platforms have other files
+            files.put(FACTS_ROLE, DeviceFacts().model_dump_json().encode())
+            return Tally(notes=["it has no slices (data/stars_soc.data.N.slice_K), so nothing is written for it"])
+        log = match(reader)
+        if log.counts.records and log.counts.bad_magic == log.counts.records:
+            raise InputError(f"{reader.bundle.folder}: its slices hold no task log record. Copy them again.")
+        with files.scratch_folder() as folder:
+            write_database(log, path := storage.join(folder, DATABASE))
+            for block in storage.read_once(path):
+                files[DATABASE].write(block)
+        facts, lines = gather_facts(log), make_lines(log)
+        write_task_times(log, lines, files[TASK_TIMES].write)
+        write_timeline(log, lines, self.config, files[TIMELINE].write)
+        if facts.suspect_pairs:
+            write_suspects(log, files[SUSPECTS].write)
+        write_durations(lines, files[DURATIONS_ROLE].write)
+        files.put(FACTS_ROLE, facts.model_dump_json().encode())
+        dropped = {"unmatched": facts.unmatched} | facts.counts.model_dump(include={"other_records", "bad_magic"})
+        rows = Rows(read=facts.counts.records, written=2 * sum(facts.pairs.values()), dropped=add_counts([dropped]))
+        return Tally(rows=rows, notes=list(_notes(reader)))

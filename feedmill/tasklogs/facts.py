@@ -1,0 +1,105 @@
+"""What the report says of one device."""
+
+import numpy as np
+
+from feedmill.config import Model
+from feedmill.tasklogs.decoding import Counts
+from feedmill.tasklogs.device import Array
+from feedmill.tasklogs.lines import name_kernels
+from feedmill.tasklogs.pairing import Log
+from feedmill.tasklogs.platforms import TASK, WAITING_TYPES
+from feedmill.traces import by_track
+
+MOST_OPEN_TASKS_NAMED = 20
+
+
+class OpenTask(Model):
+    """A task that started, after which nothing more was logged under its id."""
+
+    kernel_name: str
+    kernel_type: str
+    stream_id: int
+    task_id: int
+    start_unix_ns: int
+    is_last_on_stream: bool
+    """As a hung kernel would be. Otherwise its end record was probably lost."""
+
+
+class StreamUse(Model):
+    stream_id: int
+    tasks: int
+    busy_ns: int
+    idle_ns: int
+    """Between the stream's first start and its last end."""
+    waiting_ns: int
+    """The part of `busy_ns` in tasks that only wait for an event or a notification."""
+
+
+class DeviceFacts(Model):
+    counts: Counts = Counts()
+    pairs: dict[str, int] = {}
+    unmatched: int = 0
+    suspect_pairs: int = 0
+    never_ended: list[OpenTask] = []
+    never_ended_count: int = 0
+    streams: list[StreamUse] = []
+    span_ns: int = 0
+    working_ns: int = 0
+    """The time in which any stream ran a task other than a wait."""
+
+
+def _covered_ns(starts: Array, ends: Array) -> int:
+    """By spans in order of their starts, which may overlap."""
+    reach = np.maximum.accumulate(ends)
+    return int((reach - np.maximum(starts, np.append(starts[:1], reach[:-1]))).sum())
+
+
+def _never_ended(log: Log, last_starts: dict[int, int]) -> tuple[list[OpenTask], int]:
+    records = log.tables[TASK.table].unmatched
+    rows = np.flatnonzero(records["is_last"] & ~records["is_end"])
+    keys, times = records["key"][rows], records["time"][rows]
+    streams, tasks = log.streams(keys), log.tasks(keys)
+    last_start = np.full(2**16, np.iinfo(np.int64).min)
+    last_start[list(last_starts)] = list(last_starts.values())
+    is_last = times >= last_start[streams]
+    named = np.lexsort((times, ~is_last))[:MOST_OPEN_TASKS_NAMED]
+    codes, kernels = name_kernels(log, log.host.kernel_of(keys[named], times[named]), records["task_type"][rows[named]])
+    open_tasks = [
+        OpenTask(
+            kernel_name=kernels[code][0],
+            kernel_type=kernels[code][1],
+            stream_id=int(streams[row]),
+            task_id=int(tasks[row]),
+            start_unix_ns=int(times[row]) + log.device.unix_offset_ns,
+            is_last_on_stream=bool(is_last[row]),
+        )
+        for row, code in zip(named, codes, strict=True)
+    ]
+    return open_tasks, len(rows)
+
+
+def gather_facts(log: Log) -> DeviceFacts:
+    tasks = log.tables[TASK.table].pairs
+    starts, ends, streams = tasks["start_time"], tasks["end_time"], log.streams(tasks["key"])
+    is_work = ~np.isin(log.device.platform.task_types, WAITING_TYPES)[tasks["task_type"]]
+    uses, last_starts = [], {}
+    for rows in by_track(streams):
+        stream, work, busy_ns = int(streams[rows[0]]), rows[is_work[rows]], _covered_ns(starts[rows], ends[rows])
+        idle_ns = int(ends[rows].max() - starts[rows[0]]) - busy_ns
+        waiting_ns = busy_ns - _covered_ns(starts[work], ends[work])
+        uses.append(
+            StreamUse(stream_id=stream, tasks=len(rows), busy_ns=busy_ns, idle_ns=idle_ns, waiting_ns=waiting_ns)
+        )
+        last_starts[stream] = int(starts[rows[-1]])
+    never_ended, never_ended_count = _never_ended(log, last_starts)
+    return DeviceFacts(
+        counts=log.counts,
+        pairs={name: len(table) for name, table in log.tables.items()},
+        unmatched=sum(len(table.unmatched["key"]) for table in log.tables.values()),
+        suspect_pairs=sum(int(table.pairs["may_hide_loss"].sum()) for table in log.tables.values()),
+        never_ended=never_ended,
+        never_ended_count=never_ended_count,
+        streams=uses,
+        span_ns=int(ends.max() - starts[0]) if len(starts) else 0,
+        working_ns=_covered_ns(starts[is_work], ends[is_work]),
+    )

@@ -1,0 +1,35 @@
+"""Planning a tasklogs run."""
+
+from dataclasses import dataclass
+
+from feedmill import storage
+from feedmill.bundles import BundlePlan
+from feedmill.receipts import Stage
+from feedmill.tasklogs.build import DeviceMatcher
+from feedmill.tasklogs.config import TasklogsConfig
+from feedmill.tasklogs.folders import find_devices
+from feedmill.workers import Execution, Workload, choose_execution
+
+STAGE_VERSION = 1
+"""Raise it with any change that makes the same input and settings give other bytes."""
+SECONDS_PER_MB = {"python": 0.005, "native": 0.008}
+
+
+@dataclass(frozen=True)
+class TasklogsPlan:
+    config: TasklogsConfig
+    devices: BundlePlan
+    build: DeviceMatcher
+    execution: Execution
+
+
+def plan_devices(config: TasklogsConfig) -> TasklogsPlan:
+    config.target.refuse_inside(config.input)
+    stage = Stage(
+        folder=storage.join(config.target.work_folder, "subsets"),
+        recipe={"stage": f"tasklogs {STAGE_VERSION}", **config.settings_in_key()},
+    )
+    devices = BundlePlan.of(stage, find_devices(config.input), config.force)
+    pending = devices.pending()
+    work = Workload.of(len(pending), sum(bundle.size_bytes for bundle in pending) / 1e6, **SECONDS_PER_MB)
+    return TasklogsPlan(config, devices, DeviceMatcher(config), choose_execution(config, work))

@@ -1,0 +1,97 @@
+"""The end of a tasklogs run: the figures of the whole input, and publishing."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import pyarrow as pa
+
+from feedmill import traces
+from feedmill.bundles import DoneBundle
+from feedmill.errors import InputError
+from feedmill.inputs import name_some
+from feedmill.manifest import Rows, library_versions
+from feedmill.publishing import NewFile, Publisher
+from feedmill.rendering import decimals, write_csv
+from feedmill.storage import Write
+from feedmill.summaries import count
+from feedmill.tasklogs import build, kernels
+from feedmill.tasklogs.facts import DeviceFacts
+from feedmill.tasklogs.plan import TasklogsPlan
+from feedmill.tasklogs.summary import DeviceReport, TasklogsReport
+
+KERNEL_SUMMARY, STREAM_SUMMARY = "kernel_summary.csv", "stream_summary.csv"
+REPORTED_KERNELS = 20
+
+
+def _warnings(device: DeviceReport, done: DoneBundle) -> Iterator[str]:
+    counts, suspects = device.counts, device.suspect_pairs
+    found = {
+        f"{count(device.unmatched, 'unmatched record')} (see the table Unmatched)": device.unmatched,
+        f"{count(counts.bad_magic, 'damaged record')}": counts.bad_magic,
+        f"{count(counts.skipped_bytes, 'byte')} outside whole records": counts.skipped_bytes,
+        f"{count(counts.missing_slices, 'missing slice')}": counts.missing_slices,
+        f"{count(counts.sequence_gaps, 'sequence gap')}, where records were lost": counts.sequence_gaps,
+        f"{count(suspects, 'pair')} across a loss, perhaps too long (see {build.SUSPECTS})": suspects,
+    }
+    if notes := [text for text, number in found.items() if number] + done.receipt.tally.notes:
+        yield f"{device.name}: {name_some(notes, 10, '; ')}."
+    if timeline := done.receipt.files.get(build.TIMELINE):
+        yield from traces.warn_if_large(
+            f"{device.name}/{build.TIMELINE}", timeline.size_bytes, "from_ms, to_ms or streams"
+        )
+
+
+def _write_streams(devices: list[DeviceReport], write: Write) -> None:
+    uses = [(device.name, use) for device in devices for use in device.streams]
+    columns: dict[str, object] = {"device": [name for name, _ in uses]}
+    columns |= {name: [getattr(use, name) for _, use in uses] for name in ("stream_id", "tasks")}
+    for name in ("busy", "idle", "waiting"):
+        columns[f"{name}(us)"] = decimals(pa.array([getattr(use, f"{name}_ns") for _, use in uses], pa.int64()), 3)
+    write_csv(write, columns, [columns.values()])
+
+
+def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publisher) -> tuple[TasklogsReport, bool]:
+    """The report, and whether the published files were already the right ones."""
+    config, stage, key = plan.config, plan.devices.stage, plan.devices.key(done)
+    devices = [
+        DeviceReport(
+            name=item.bundle.name,
+            source=item.bundle.folder,
+            **dict(DeviceFacts.model_validate_json(stage.read_bytes(item.receipt, build.FACTS_ROLE))),
+        )
+        for item in done
+    ]
+    if not any(device.counts.records for device in devices):
+        raise InputError(
+            f"{name_some([device.source for device in devices], 3)}: no slices (data/stars_soc.data.N.slice_K) with "
+            "a whole record. Capture with task time on, and copy the data folders too."
+        )
+    with_tasks = [item.receipt for item in done if build.DURATIONS_ROLE in item.receipt.files]
+    by_kernel = kernels.summarize(stage.read_bytes(receipt, build.DURATIONS_ROLE) for receipt in with_tasks)
+    files = {
+        f"{item.bundle.name}/{role}": NewFile.copy_of(stage, [(item.receipt, role)])
+        for item in done
+        for role in (build.DATABASE, build.TASK_TIMES, build.TIMELINE, build.SUSPECTS)
+        if role in item.receipt.files
+    }
+    files[KERNEL_SUMMARY] = NewFile(key, partial(kernels.write_summary, by_kernel))
+    files[STREAM_SUMMARY] = NewFile(key, partial(_write_streams, devices))
+    slowest = max((device for device in devices if device.streams), key=lambda each: each.working_ns, default=None)
+    report = TasklogsReport(
+        job="tasklogs",
+        folder=publisher.output.folder,
+        name=publisher.output.name,
+        outputs=[],
+        rows=sum((item.receipt.tally.rows for item in done), Rows()),
+        warnings=[text for device, item in zip(devices, done, strict=True) for text in _warnings(device, item)],
+        key=key,
+        config=config.model_dump(mode="json"),
+        versions=library_versions("numpy", "pyarrow", "prefect"),
+        devices=devices,
+        slowest_device=slowest.name if slowest else None,
+        kernels=by_kernel[:REPORTED_KERNELS],
+        **plan.devices.report_fields(done),
+    )
+    result = publisher.publish_files(files, report, config)
+    plan.devices.finish(done, config.keep_subsets)
+    return result

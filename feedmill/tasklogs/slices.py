@@ -1,0 +1,61 @@
+"""From a log's slices to whole records.
+
+A record may straddle two slices, and the collector deletes old slices. So each run of consecutive slices is aligned
+by itself, on the records' magic number.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, groupby
+
+import numpy as np
+
+from feedmill.bundles import BundleReader
+from feedmill.tasklogs.device import Array
+
+Columns = dict[str, Array]
+
+RECORDS_FOR_ALIGNING = 64
+
+
+class RecordReader:
+    """Gives blocks of records, each record a row of bytes, and counts what it passes over."""
+
+    def __init__(self, reader: BundleReader, record_bytes: int, magic: int, magic_offset: int) -> None:
+        self._reader, self._record_bytes = reader, record_bytes
+        self._magic, self._magic_offset = magic.to_bytes(2, "little"), magic_offset
+        self.records = self.skipped_bytes = self.missing_slices = 0
+        self.run_starts: list[int] = []
+        """The index of the first record after each missing stretch."""
+
+    def read(self, slices: dict[int, str]) -> Iterator[Array]:
+        self.missing_slices += max(slices) - min(slices) + 1 - len(slices) if slices else 0
+        runs = groupby(enumerate(slices), key=lambda item: item[1] - item[0])
+        for number, (_, run) in enumerate(runs):
+            if number:
+                self.run_starts.append(self.records)
+            yield from self._read_run(block for _, each in run for block in self._reader.blocks(slices[each]))
+
+    def _alignment(self, head: bytes) -> int:
+        head = head[self._magic_offset : RECORDS_FOR_ALIGNING * self._record_bytes]
+        votes = Counter(place % self._record_bytes for place in range(len(head)) if head.startswith(self._magic, place))
+        return min(votes, key=lambda offset: (-votes[offset], offset), default=0)
+
+    def _read_run(self, blocks: Iterator[bytes]) -> Iterator[Array]:
+        head = rest = b""
+        while len(head) < RECORDS_FOR_ALIGNING * self._record_bytes and (block := next(blocks, b"")):
+            head += block
+        offset = self._alignment(head)
+        for block in chain([head[offset:]], blocks):
+            data = rest + block
+            count = len(data) // self._record_bytes
+            rest = data[count * self._record_bytes :]
+            if count:
+                yield np.ndarray((count, self._record_bytes), np.uint8, data)
+                self.records += count
+        self.skipped_bytes += offset + len(rest)
+
+
+def join_columns(parts: list[Columns]) -> Columns:
+    """It empties the parts as it goes, so that no column is held twice for long."""
+    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}

@@ -1,0 +1,73 @@
+"""The report of `tasklogs`, and its summary."""
+
+from datetime import UTC, datetime
+
+from feedmill.manifest import Report
+from feedmill.summaries import Summary, Table, count, duration
+from feedmill.tasklogs.facts import DeviceFacts, OpenTask
+from feedmill.tasklogs.kernels import Kernel
+from feedmill.tasklogs.lines import title_of
+
+SHOWN_ROWS, SHOWN_OPEN_TASKS = 10, 5
+
+
+class DeviceReport(DeviceFacts):
+    name: str
+    """Its folder in the output."""
+    source: str
+
+
+class TasklogsReport(Report):
+    """Its rows are records, and its subsets devices."""
+
+    devices: list[DeviceReport]
+    slowest_device: str | None
+    kernels: list[Kernel]
+    """Those with the most time. `kernel_summary.csv` has all."""
+
+
+def _describe_open(device: DeviceReport, task: OpenTask) -> str:
+    started = datetime.fromtimestamp(task.start_unix_ns // 1000 / 10**6, UTC).isoformat(timespec="microseconds")
+    why = "" if task.is_last_on_stream else " Its stream went on, so its end record may be lost."
+    return (
+        f"Never ended: {title_of((task.kernel_name, task.kernel_type))} on {device.name}, "
+        f"stream {task.stream_id}, task {task.task_id}, started {started}.{why}"
+    )
+
+
+def summarize(report: TasklogsReport) -> Summary:
+    devices = report.devices
+    open_tasks = [(device, task) for device in devices for task in device.never_ended]
+    open_tasks.sort(key=lambda item: (not item[1].is_last_on_stream, item[1].start_unix_ns))
+    lines = [_describe_open(*item) for item in open_tasks[:SHOWN_OPEN_TASKS]]
+    if more := sum(device.never_ended_count for device in devices) - len(lines):
+        lines.append(f"Never ended: {count(more, 'more task')}; see the table Unmatched in soc_log.db.")
+    tasks = sum(stream.tasks for device in devices for stream in device.streams)
+    lines.append(f"{report.folder}: {count(tasks, 'task')} on {count(len(devices), 'device')}.")
+    by_work = sorted((device for device in devices if device.streams), key=lambda device: -device.working_ns)
+    if len(by_work) > 1:
+        lines.append(
+            f"Slowest device: {report.slowest_device}, at work for {duration(by_work[0].working_ns)}; "
+            f"the fastest for {duration(by_work[-1].working_ns)}."
+        )
+    kernels = [
+        [
+            *(each.kernel_name, each.kernel_type, f"{each.count:,}", duration(each.total_ns), f"{each.share:.1%}"),
+            *map(duration, (each.p50_ns, each.p99_ns)),
+        ]
+        for each in report.kernels[:SHOWN_ROWS]
+    ]
+    uses = sorted(((each, device) for device in devices for each in device.streams), key=lambda use: -use[0].busy_ns)
+    streams = [
+        [device.name, str(use.stream_id), f"{use.tasks:,}", *map(duration, (use.busy_ns, use.waiting_ns, use.idle_ns))]
+        for use, device in uses[:SHOWN_ROWS]
+    ]
+    return Summary(
+        lines,
+        [
+            Table(
+                "Kernels with the most time", ["Kernel", "Type", "Count", "Total", "Share", "p50", "p99"], kernels, 2
+            ),
+            Table("Busiest streams", ["Device", "Stream", "Tasks", "Busy", "Of it waiting", "Idle"], streams),
+        ],
+    )
