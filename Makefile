@@ -33,6 +33,7 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/tables.py $(CENSUS)
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/captures.py
+	$(BIN)/python benchmarks/servers.py
 
 # Pins what is installed now.
 constraints:

@@ -54,6 +54,7 @@ def measure(command: Sequence[object], **environment: str) -> Cost:
                 peak_bytes = max(peak_bytes, sum(member.memory_info().rss for member in family))
                 cpu_seconds.update({member.pid: sum(member.cpu_times()[:2]) for member in family})
 
+    os.sync()  # or this command would wait for the disk to take the last one's output
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)

@@ -5,6 +5,7 @@ from feedmill.cli.options import describe_default, describe_field, own_fields_fi
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.records.config import RecordsConfig
 from feedmill.records.recipe import Column, Recipe
+from feedmill.serving.config import ServingConfig
 from feedmill.tasklogs.config import TasklogsConfig
 
 MODELS = {
@@ -15,6 +16,7 @@ MODELS = {
     "A recipe's column": Column,
     "checkpoint and diff": CheckpointConfig,
     "tasklogs": TasklogsConfig,
+    "serving": ServingConfig,
 }
 
 print("# Keys\n\n`make docs` writes this page from the config models.")

@@ -44,5 +44,6 @@ JOBS = {
         Job("records", "records"),
         Job("checkpoint", "checkpoints"),
         Job("tasklogs", "tasklogs", "summary"),
+        Job("serving", "serving", "summary"),
     )
 }

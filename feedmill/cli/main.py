@@ -22,6 +22,7 @@ COMMANDS = {
     "checkpoint": ("checkpoints", "wait for an embedding dump, then check or compare it"),
     "diff": ("checkpoints", "check or compare embedding dumps at once, without Prefect"),
     "tasklogs": ("profiles", "match an NPU's task logs into tasks, a summary and a timeline"),
+    "serving": ("profiles", "merge an LLM server's profiles into a trace and request latencies"),
     "inspect": ("examine", "show what an output holds"),
     "verify": ("examine", "check that an output is whole"),
 }

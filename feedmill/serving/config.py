@@ -1,0 +1,28 @@
+"""The settings of `serving`."""
+
+from typing import Self
+
+from feedmill import storage
+from feedmill.config import Text, Texts
+from feedmill.outputs import Output
+from feedmill.profile_config import ProfileJobConfig
+
+
+class ServingConfig(ProfileJobConfig):
+    """Merge the profiles of a vLLM or MindIE server's processes into one trace and each request's latencies."""
+
+    baseline: Text | None = None
+    """The output folder of an earlier run. The summary then shows what got slower."""
+    request: Texts | None = None
+    """The trace shows only these requests, named by any of their ids, and what ran meanwhile without naming one."""
+    trace: bool = True
+    """Write `chrome_tracing.json`, which takes most of the time and space."""
+    skip_unreadable: bool = False
+    """Go on without profiles that are damaged or are no database. Their requests then lack events."""
+
+    @property
+    def target(self) -> Output:
+        return Output.in_folder(self.output, "serving", self.work_dir)
+
+    def resolved(self) -> Self:
+        return super().resolved().model_copy(update={"baseline": self.baseline and storage.absolute(self.baseline)})

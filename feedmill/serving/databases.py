@@ -1,0 +1,115 @@
+"""Reading a profile's SQLite file, from a copy: SQLite writes beside whatever it opens."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from feedmill import storage
+from feedmill.bundles import BundleReader
+from feedmill.errors import InputError, NotReadyError
+from feedmill.serving.folders import WAL_SUFFIX
+from feedmill.serving.payloads import Parse, parse_json, parse_message
+
+CHUNK_ROWS = 2**13
+INTEGERS = ("seq", "start_ns", "end_ns", "pid", "tid")
+
+_OF_THE_FILE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)
+
+
+@dataclass(frozen=True)
+class Layout:
+    table: str
+    columns: str
+    """The payload, then `INTEGERS`, then the name and the domain unless the payload has them."""
+    parse: Parse
+
+
+LAYOUTS = (
+    Layout("slice", "args, id, timestamp, timestamp + duration, pid, tid, name, cat", parse_json),
+    Layout(
+        "Mstx",
+        "message, markId, timestamp, CASE flag WHEN 1 THEN timestamp ELSE endTimestamp END, pid, tid",
+        parse_message,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class RawRows:
+    """Some rows of one table."""
+
+    layout: int
+    """Where the table comes in the order of events that start together."""
+    parse: Parse
+    payloads: Sequence[bytes | None]
+    integers: dict[str, NDArray[np.int64]]
+    labels: Mapping[str, Sequence[bytes | None]] = field(default_factory=dict)
+
+
+class Database:
+    def __init__(self, uri: str, connection: sqlite3.Connection) -> None:
+        self.uri, self.execute = uri, connection.execute
+
+    def has(self, table: str) -> bool:
+        return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = ? COLLATE NOCASE", [table]).fetchone())
+
+    def meta(self) -> dict[str, str]:
+        if not self.has("Meta"):
+            raise InputError(
+                f"{self.uri} has no table Meta, so it is empty or is no serving profile. "
+                "Copy it again, with its -wal file if it has one."
+            )
+        rows = self.execute("SELECT CAST(name AS TEXT), CAST(value AS TEXT) FROM Meta ORDER BY rowid")
+        return {name.decode(errors="replace"): value.decode(errors="replace") for name, value in rows if name and value}
+
+    def integers(self, table: str, columns: Sequence[Sequence[Any]]) -> dict[str, NDArray[np.int64]]:
+        try:
+            return {key: pa.array(each, pa.int64()).to_numpy() for key, each in zip(INTEGERS, columns, strict=True)}
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{self.uri}: in the table {table}, a time, pid or tid among the rows {columns[0][0]} to "
+                f"{columns[0][-1]} is missing or is no whole number. Copy the file again."
+            ) from None
+
+    def rows(self) -> Iterator[RawRows]:
+        for number, layout in enumerate(LAYOUTS):
+            if self.has(layout.table):
+                cursor = self.execute(f"SELECT {layout.columns} FROM {layout.table}")
+                while chunk := cursor.fetchmany(CHUNK_ROWS):
+                    payloads, *rest = zip(*chunk, strict=True)
+                    labels = dict(zip(("name", "domain"), rest[len(INTEGERS) :], strict=False))
+                    integers = self.integers(layout.table, rest[: len(INTEGERS)])
+                    yield RawRows(number, layout.parse, payloads, integers, labels)
+
+
+@contextmanager
+def open_copy(reader: BundleReader, name: str, scratch_folder: str) -> Iterator[Database]:
+    """With the rows that lie only in its -wal file."""
+    files, copy = reader.bundle.files, storage.join(scratch_folder, name)
+    if name not in files:
+        raise InputError(f"{files[name + WAL_SUFFIX].uri} has no database beside it. Copy that too.")
+    for suffix in (suffix for suffix in ("", WAL_SUFFIX) if name + suffix in files):
+        with storage.backend(copy), open(copy + suffix, "wb") as file:
+            file.writelines(reader.blocks(name + suffix))
+    uri = files[name].uri
+    try:
+        with closing(sqlite3.connect(copy)) as connection:
+            connection.text_factory = bytes
+            # Without this lock, WAL mode needs shared memory, which a network disk may not offer.
+            connection.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF")
+            # SQLite takes the missing end of a last page for zeros.
+            if files[name].size_bytes % connection.execute("PRAGMA page_size").fetchone()[0]:
+                raise InputError(f"{uri} is cut short, or is no SQLite database. Copy it again.")
+            yield Database(uri, connection)
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode & 0xFF in _OF_THE_FILE:
+            raise InputError(f"{uri} cannot be read ({error}). Copy it again, with any -wal file.") from error
+        raise NotReadyError(
+            f"{uri}: its copy in {scratch_folder} cannot be read ({error}). Check that disk."
+        ) from error

@@ -1,0 +1,141 @@
+"""The end of a serving run: merging the loaded profiles, and publishing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from feedmill import progress
+from feedmill.bundles import DoneBundle
+from feedmill.errors import InputError
+from feedmill.hashing import key_of
+from feedmill.inputs import name_some
+from feedmill.manifest import Rows, library_versions
+from feedmill.publishing import NewFile, Publisher
+from feedmill.receipts import Receipt
+from feedmill.serving.event_table import write_events
+from feedmill.serving.events import Events, Profile
+from feedmill.serving.figures import gather_figures
+from feedmill.serving.folders import is_exported, prof_id
+from feedmill.serving.kvcache import CacheSamples, sample_cache, write_cache
+from feedmill.serving.load import EVENTS_ROLE, FACTS_ROLE, TRACES_ROLE, ProfileFacts
+from feedmill.serving.plan import ServingPlan
+from feedmill.serving.requests import Requests, measure_requests, write_id_map, write_requests
+from feedmill.serving.steps import write_batches, write_forwards
+from feedmill.serving.summary import ServingReport, find_slowdowns
+from feedmill.serving.timeline import chosen_requests, write_timeline
+from feedmill.summaries import count
+
+TRACE = "chrome_tracing.json"
+
+
+@dataclass
+class _Loaded:
+    profiles: list[Profile] = field(default_factory=list)
+    with_traces: list[Receipt] = field(default_factory=list)
+    rows: Rows = field(default_factory=Rows)
+    warnings: list[str] = field(default_factory=list)
+
+
+def _gather(plan: ServingPlan, done: list[DoneBundle]) -> _Loaded:
+    stage, loaded, problems, first_with_key = plan.profiles.stage, _Loaded(), [], dict[str, str]()
+    for bundle, receipt in ((item.bundle, item.receipt) for item in done):
+        facts, rows = ProfileFacts.model_validate_json(stage.read_bytes(receipt, FACTS_ROLE)), receipt.tally.rows
+        if facts.problem:
+            problems.append(bundle.folder + facts.problem)
+        elif not is_exported(bundle):
+            loaded.warnings.append(
+                f"{bundle.name} is not exported, and so is left out. Run: msprof --export=on --output={bundle.folder}"
+            )
+        elif (twin := first_with_key.setdefault(receipt.key, bundle.name)) != bundle.name and rows.read:
+            loaded.warnings.append(f"{bundle.name} is a copy of {twin}, and so is left out.")
+            loaded.rows += Rows(read=rows.read, dropped={"copied_profile": rows.read})
+        else:
+            loaded.profiles.append(Profile(prof_id(bundle), facts, stage.read_bytes(receipt, EVENTS_ROLE)))
+            loaded.with_traces += [receipt] if TRACES_ROLE in receipt.files else []
+            loaded.warnings += [f"{bundle.name} has {note}." for note in receipt.tally.notes]
+            loaded.rows += rows
+    if problems and not plan.config.skip_unreadable:
+        raise InputError(f"{name_some(problems, 5, ' ')} To go on without, set skip_unreadable=true.")
+    loaded.warnings += [f"Skipped: {problem}" for problem in problems]
+    if not loaded.rows.written:
+        raise InputError(
+            f"{plan.config.input}: no event in {count(len(done), 'profile')}. Send requests while msserviceprofiler "
+            f"is on, and copy any -wal files too. {name_some(loaded.warnings, 3, ' ')}".strip()
+        )
+    return loaded
+
+
+def _warnings(events: Events, requests: Requests, unjoined: list[str]) -> Iterator[str]:
+    if len(events.hosts) > 1:
+        yield (
+            f"The clocks of {name_some(events.hosts)} are compared uncorrected. A time that spans two hosts is off by "
+            "the difference between their clocks."
+        )
+    if unjoined:
+        yield (
+            f"{count(len(unjoined), 'id')} left unjoined, with no arrival time: {name_some(unjoined)}. Such a request "
+            "came before the capture began, or its API server's profile is missing."
+        )
+    if repeated := [events.ids.rids[code] for code in requests.is_repeated.nonzero()[0]]:
+        yield (
+            f"Several httpReq events in one process have the same id: {name_some(repeated)}. Each such row of "
+            "request.csv mixes its calls, and is left out of the summary."
+        )
+    if events.ambiguous_links:
+        numbers = name_some(sorted(events.ambiguous_links))
+        yield f"These engine numbers are each linked to several requests, and so are joined to none: {numbers}."
+
+
+def _files(
+    plan: ServingPlan, key: str, loaded: _Loaded, events: Events, requests: Requests, samples: CacheSamples
+) -> dict[str, NewFile]:
+    config, files = plan.config, {}
+    if config.trace:
+        chosen_requests(events, config)  # refuses an unknown one before anything is written
+        ready = (plan.profiles.stage.read_bytes(receipt, TRACES_ROLE) for receipt in loaded.with_traces)
+        trace_key = key_of(key, config.request, config.from_ms, config.to_ms)
+        files[TRACE] = NewFile(trace_key, partial(write_timeline, events, samples, ready, config))
+    writers = {
+        "events.parquet": partial(write_events, events),
+        "batch.csv": partial(write_batches, events, samples),
+        "forward.csv": partial(write_forwards, events),
+        "kvcache.csv": partial(write_cache, events, samples),
+        "request.csv": partial(write_requests, events, requests),
+        "id_map.csv": partial(write_id_map, events),
+    }
+    return files | {path: NewFile(key, write) for path, write in writers.items()}
+
+
+def merge_profiles(plan: ServingPlan, done: list[DoneBundle], publisher: Publisher) -> tuple[ServingReport, bool]:
+    """The report, and whether the published files were already the right ones."""
+    config, baseline, files_key = plan.config, plan.baseline, plan.profiles.key(done)
+    key = key_of(files_key, config.settings_in_key(), baseline and baseline.model_dump())
+    of_this_run = plan.profiles.report_fields(done) | {"config": config.model_dump(mode="json")}
+    if not config.force and (kept := publisher.unchanged(key, ServingReport)):
+        plan.profiles.finish(done, config.keep_subsets)
+        return kept.model_copy(update=of_this_run | {"folder": publisher.output.folder}), True
+    progress.begin("Merging", 0)
+    loaded = _gather(plan, done)
+    events = Events(loaded.profiles)
+    requests, samples = measure_requests(events), sample_cache(events)
+    figures = gather_figures(events, requests, samples)
+    unjoined = [rid for rid in events.ids.rids if rid not in events.ids.originals]
+    report = ServingReport(
+        job="serving",
+        folder=publisher.output.folder,
+        name=publisher.output.name,
+        outputs=[],
+        rows=loaded.rows,
+        warnings=[*loaded.warnings, *_warnings(events, requests, unjoined)],
+        key=key,
+        versions=library_versions("numpy", "pyarrow", "prefect"),
+        hosts=events.hosts,
+        figures=figures,
+        unjoined_ids=len(unjoined),
+        baseline=baseline,
+        slower=find_slowdowns(baseline, figures) if baseline else [],
+        **of_this_run,
+    )
+    result = publisher.publish_files(_files(plan, files_key, loaded, events, requests, samples), report, config)
+    plan.profiles.finish(done, config.keep_subsets)
+    return result

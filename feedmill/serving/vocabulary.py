@@ -1,0 +1,18 @@
+"""The names that vLLM and MindIE give their events."""
+
+ARRIVAL = "httpReq"
+NAMING_A_REQUEST = (ARRIVAL, "tokenize")
+"""These carry the id that the client sees."""
+DETOKENIZING = ("detokenize", "decode")
+SENDING, TOKEN_STEP = "sendResponse", "outputSync"
+FINISHING = ("httpRes", "DecodeEnd")
+
+MINDIE_SCHEDULING, VLLM_SCHEDULING = SCHEDULING = ("BatchSchedule", "batchFrameworkProcessing")
+EXECUTING = ("modelExec", "Execute", "modelRunnerExec", "specDecoding")
+FORWARD = "forward"
+
+KV_DOMAINS = ("KVCache", "Schedule.KVCache")
+DOMAINS_WITHOUT_REQUESTS = ("KVCache", "PullKVCache")
+CACHE_HIT = "CacheHitRate"
+
+BATCH_TYPES = {0: "Prefill", 1: "Decode", 2: "Extend", 3: "Mixed", 5: "Dummy"}
