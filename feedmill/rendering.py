@@ -20,8 +20,10 @@ RENDERED = pa.large_binary()
 BATCH_ROWS = 2**14
 
 
-def batches(rows: int) -> Iterator[slice]:
-    return (slice(start, start + BATCH_ROWS) for start in range(0, rows, BATCH_ROWS))
+def batches(rows: int, are_long: bool = False) -> Iterator[slice]:
+    """Long rows, of a kilobyte or so, come in smaller batches, whose text stays in the CPU's cache."""
+    size = BATCH_ROWS // 16 + 1 if are_long else BATCH_ROWS
+    return (slice(start, start + size) for start in range(0, rows, size))
 
 
 def _as_array(column: Column) -> Any:

@@ -45,11 +45,11 @@ class Chunks:
     def column(self, name: str) -> Any:
         return pa.concat_tables(self.by_file(name)).column(0)
 
-    def stream(self, rows: Array, columns: Sequence[str]) -> Iterator[tuple[slice, Any]]:
+    def stream(self, rows: Array, columns: Sequence[str], are_long: bool) -> Iterator[tuple[slice, Any]]:
         """These rows in batches. A chunk stays unpacked until its last use, which in time order comes soon."""
         chunk_of = np.searchsorted(self._starts, rows, "right") - 1
         uses, unpacked = np.bincount(chunk_of), {}
-        for part in batches(len(rows)):
+        for part in batches(len(rows), are_long):
             progress.advance(0)
             pieces = []
             for chunk in np.unique(chunk_of[part]).tolist():

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from feedmill.errors import InputError, NotReadyError
 from feedmill.serving.folders import WAL_SUFFIX
 from feedmill.serving.payloads import Parse, parse_json, parse_message
 
-CHUNK_ROWS = 2**13
+CHUNK_ROWS = 2**12
 INTEGERS = ("seq", "start_ns", "end_ns", "pid", "tid")
 
 _OF_THE_FILE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)
@@ -81,8 +82,10 @@ class Database:
         for number, layout in enumerate(LAYOUTS):
             if self.has(layout.table):
                 cursor = self.execute(f"SELECT {layout.columns} FROM {layout.table}")
-                while chunk := cursor.fetchmany(CHUNK_ROWS):
-                    payloads, *rest = zip(*chunk, strict=True)
+                width = len(cursor.description)
+                # Rows that were kept as tuples would keep the garbage collector busy.
+                while cells := list(chain.from_iterable(islice(cursor, CHUNK_ROWS))):
+                    payloads, *rest = (cells[column::width] for column in range(width))
                     labels = dict(zip(("name", "domain"), rest[len(INTEGERS) :], strict=False))
                     integers = self.integers(layout.table, rest[: len(INTEGERS)])
                     yield RawRows(number, layout.parse, payloads, integers, labels)

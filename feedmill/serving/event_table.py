@@ -19,9 +19,9 @@ def _table(events: Events, rows: Any, stored: Any, raw_ids: Any, rids: Any) -> A
     coded = raw.values.dictionary_encode()
     requests = rids.take(coded.dictionary).dictionary_encode()
     columns = {
-        "host": events.of_profiles([profile.facts.host for profile in events.profiles], rows).dictionary_decode(),
+        "host": events.of_profiles([profile.facts.host for profile in events.profiles], rows),
         **{key: stored[key] for key in ("pid", "tid", "seq")},
-        "prof_id": events.of_profiles([profile.prof_id for profile in events.profiles], rows).dictionary_decode(),
+        "prof_id": events.of_profiles([profile.prof_id for profile in events.profiles], rows),
         "name": events.name[rows],
         "domain": events.domain[rows],
         "start_ns": events.start_ns[rows],
@@ -37,7 +37,8 @@ def _table(events: Events, rows: Any, stored: Any, raw_ids: Any, rids: Any) -> A
 def write_events(events: Events, write: storage.Write) -> None:
     raw_ids = pa.array(events.ids.raw_ids, pa.large_string())
     rids, rows = pa.array(events.ids.rids, pa.large_string()).take(events.ids.request_of), np.arange(len(events))
-    tables = (_table(events, rows[part], stored, raw_ids, rids) for part, stored in events.stream(rows, *_STORED))
+    row_groups = events.stream(rows, *_STORED, are_long=False)
+    tables = (_table(events, rows[part], stored, raw_ids, rids) for part, stored in row_groups)
     first = next(tables)
     # Without Arrow's own schema, readers get plain text and not dictionaries.
     options = {"store_schema": False, "use_dictionary": _FEW_VALUES, "write_statistics": ["start_ns", "end_ns"]}

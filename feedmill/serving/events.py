@@ -115,13 +115,10 @@ class Events:
 
     def of_profiles(self, values: Sequence[Any], rows: Array | slice) -> Any:
         """From a value for each profile to one for each event."""
-        array = pa.array(values)
-        if pa.types.is_string(array.type):
-            return pa.DictionaryArray.from_arrays(self.profile[rows], array)
-        return array.take(self.profile[rows])
+        return pa.array(values).take(self.profile[rows])
 
-    def stream(self, rows: Array, *columns: str) -> Iterator[tuple[slice, Any]]:
-        return self._chunks.stream(self._order[rows], columns)
+    def stream(self, rows: Array, *columns: str, are_long: bool = True) -> Iterator[tuple[slice, Any]]:
+        return self._chunks.stream(self._order[rows], columns, are_long)
 
     def raw_ids(self, rows: Array) -> Any:
         return self.ids.raw(self.written.take(rows))

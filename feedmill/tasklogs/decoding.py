@@ -11,7 +11,7 @@ from feedmill.tasklogs import platforms
 from feedmill.tasklogs.device import Array, Device
 from feedmill.tasklogs.folders import SLICES, slices_of
 from feedmill.tasklogs.platforms import FUNCTION, MAGIC, MAGIC_VALUE, Bits, Kind
-from feedmill.tasklogs.slices import Columns, RecordReader, join_columns
+from feedmill.tasklogs.slices import Columns, GrowingColumns, RecordReader
 
 DECODED_BYTES = 32
 """No field lies further into a record."""
@@ -57,7 +57,7 @@ class _Decoder:
     def __init__(self, folder: str, device: Device, has_expanded_ids: bool) -> None:
         self._folder, self._device, self._has_expanded_ids = folder, device, has_expanded_ids
         self._last_sequence = np.empty(0, np.uint8)
-        self.parts: dict[str, list[Columns]] = {kind.table: [] for kind in device.platform.kinds}
+        self.tables = {kind.table: GrowingColumns() for kind in device.platform.kinds}
         self.gaps: list[Array] = []
         self.good_records = 0
 
@@ -71,7 +71,7 @@ class _Decoder:
         starts = _field(words, FUNCTION) & 0b111110
         for kind in self._device.platform.kinds:
             rows = np.flatnonzero(is_good & (starts == kind.start_function))
-            self.parts[kind.table].append(self._columns(kind, words.take(rows, axis=0), rows + first_index))
+            self.tables[kind.table].add(self._columns(kind, words.take(rows, axis=0), rows + first_index))
 
     def _columns(self, kind: Kind, words: Array, indices: Array) -> Columns:
         ticks = words.view("<u8")[:, platforms.TICKS_OFFSET // 8].copy()
@@ -95,7 +95,7 @@ def decode(reader: BundleReader, device: Device, has_expanded_ids: bool) -> Deco
     decoder.add(np.empty((0, size_bytes), np.uint8), 0)  # gives each column its type
     for block in source.read(slices_of(reader.bundle, SLICES)):
         decoder.add(block, source.records)
-    records = {table: join_columns(parts) for table, parts in decoder.parts.items()}
+    records = {table: columns.finish() for table, columns in decoder.tables.items()}
     gaps = np.concatenate(decoder.gaps)
     counts = Counts(
         records=source.records,

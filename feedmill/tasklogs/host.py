@@ -9,7 +9,7 @@ import numpy as np
 from feedmill.bundles import BundleReader
 from feedmill.tasklogs.device import Array, Device
 from feedmill.tasklogs.folders import HOST_FOLDER, slices_of
-from feedmill.tasklogs.slices import Columns, RecordReader, join_columns
+from feedmill.tasklogs.slices import Columns, GrowingColumns, RecordReader
 from feedmill.tasklogs.time_index import TimeIndex
 
 LAUNCH = np.dtype(
@@ -60,8 +60,10 @@ def _launches(reader: BundleReader, device: Device, types: dict[int, str]) -> tu
     never_run = np.array([number for number, name in types.items() if name in NEVER_RUN_TYPES and number < 2**64], "u8")
     records, labels = RecordReader(reader, LAUNCH.itemsize, LAUNCH_MAGIC, 0), dict[tuple[int, int], int]()
     blocks = (block for slices in _logs(reader, "compact.task_track") for block in records.read(slices))
-    rows = chain([np.empty(0, LAUNCH)], (block.view(LAUNCH)[:, 0] for block in blocks))
-    columns = join_columns([_columns(each, device, never_run, labels) for each in rows])
+    launches = GrowingColumns()
+    for rows in chain([np.empty(0, LAUNCH)], (block.view(LAUNCH)[:, 0] for block in blocks)):
+        launches.add(_columns(rows, device, never_run, labels))
+    columns = launches.finish()
     order = np.argsort(columns.pop("ticks"), kind="stable")
     return {name: columns.pop(name)[order] for name in list(columns)}, list(labels)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedmill.bundles import BundleReader
+from feedmill.rendering import batches
 from feedmill.tasklogs.decoding import Counts, decode
 from feedmill.tasklogs.device import Array, Device, read_device
 from feedmill.tasklogs.host import Host, read_host
@@ -45,18 +46,19 @@ class Log:
 
 def _by_key(kind: Kind, records: Columns, by_time: Array) -> tuple[Array, Array]:
     """Places in `by_time` in order of key, and for each whether the next one has the same key."""
-    keys = records["key"].astype(np.uint64)
-    for name in kind.key_fields:
-        keys = keys << np.uint64(kind.fields[name].count) | records[name]
-    keys = keys[by_time]
     if kind.key_fields:
-        places = np.argsort(keys, kind="stable")
+        keys = records["key"].astype(np.uint64)
+        for name in kind.key_fields:
+            keys = keys << np.uint64(kind.fields[name].count) | records[name]
+        places = np.argsort(keys := keys[by_time], kind="stable")
         keys = keys[places]
     else:  # the place fits beside the key, and a plain sort is several times faster
-        keys <<= np.uint64(32)
-        keys |= np.arange(len(keys), dtype=np.uint64)
-        keys.sort()
-        places, keys = keys.astype(np.uint32), keys >> np.uint64(32)
+        packed = np.empty((len(by_time), 2), "<u4")
+        places, keys = packed.T
+        for part in batches(len(by_time)):
+            keys[part] = records["key"][by_time[part]]
+            places[part] = np.arange(*part.indices(len(by_time)))
+        packed.view("<u8").sort(axis=0)
     return places, np.append(keys[1:] == keys[:-1], False)[: len(keys)]
 
 

@@ -7,6 +7,7 @@ by itself, on the records' magic number.
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, groupby
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,20 @@ class RecordReader:
         self.skipped_bytes += offset + len(rest)
 
 
+class GrowingColumns:
+    """They grow in place, where joining parts at the end would need their memory twice."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, tuple[bytearray, np.dtype[Any]]] = {}
+
+    def add(self, part: Columns) -> None:
+        for name, values in part.items():
+            data, dtype = self._columns.setdefault(name, (bytearray(), values.dtype))
+            data += np.ascontiguousarray(values, dtype).data
+
+    def finish(self) -> Columns:
+        return {name: np.frombuffer(*self._columns.pop(name)) for name in list(self._columns)}
+
+
 def join_columns(parts: list[Columns]) -> Columns:
-    """It empties the parts as it goes, so that no column is held twice for long."""
     return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
