@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-install lint docs bench constraints
+.PHONY: demo test test-served test-install lint docs bench constraints
 
 demo: $(VENV)/.runs
 	$(BIN)/feedmill tokenize examples/text/config.yaml
@@ -12,6 +12,9 @@ demo: $(VENV)/.runs
 
 test: $(VENV)/.develops
 	$(BIN)/pytest -q
+
+test-served: $(VENV)/.develops
+	$(BIN)/pytest -q -m served
 
 test-install: $(VENV)/.develops
 	$(BIN)/pytest -q -m install
@@ -24,6 +27,7 @@ lint: $(VENV)/.develops
 
 docs: $(VENV)/.develops
 	$(BIN)/python docs/make_reference.py > docs/reference.md
+	$(BIN)/feedmill deployments > deployments/prefect.yaml
 
 bench: $(VENV)/.develops
 	$(if $(and $(CORPUS),$(CENSUS)),,$(error Name the data: make bench CORPUS=corpus.jsonl CENSUS=folder))

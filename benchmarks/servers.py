@@ -39,7 +39,7 @@ def to_outputs(trace: bool, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     with tempfile.TemporaryDirectory(prefix="feedmill-bench-") as scratch:
         one, ten = Path(scratch, "one"), Path(scratch, "ten")
         write_profiles(one / "in", 300_000), write_profiles(ten / "in", 3_000_000)

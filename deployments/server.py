@@ -1,15 +1,23 @@
-"""The Prefect server that a command's flow runs on."""
+"""The Prefect server that a command uses: the configured one, else that of `feedmill up`, else one of its own."""
 
 import fcntl
 import os
+import socket
+import subprocess
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from feedmill.errors import ConfigError, NotReadyError, first_line
 
-START_TIMEOUT_SECONDS = 180
+START_TIMEOUT_SECONDS, START_POLL_SECONDS = 180, 0.2
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+UP_FILE, UP_LOG = "feedmill-up", "feedmill-server.log"
+"""In Prefect's home. `feedmill up` keeps the first locked while it lives, with its server's address in it."""
 
 
 def prepare_environment() -> None:
@@ -19,15 +27,50 @@ def prepare_environment() -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 
+def without_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+def _in_home(name: str) -> Path:
+    from prefect.settings import get_current_settings
+
+    (home := get_current_settings().home).mkdir(parents=True, exist_ok=True)
+    return home / name
+
+
+def _known_api_url() -> str | None:
+    from prefect.settings import get_current_settings
+
+    if api_url := get_current_settings().api.url:
+        return api_url
+    with suppress(FileNotFoundError), _in_home(UP_FILE).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read() or None
+    return None
+
+
+@contextmanager
+def _alone_at_starting() -> Iterator[None]:
+    """Two servers that migrate one new database break it."""
+    with _in_home("feedmill-start.lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 @contextmanager
 def _connected(api_url: str) -> Iterator[None]:
     """The flow takes over the client that checks the server."""
     import httpx
     from prefect.context import SyncClientContext
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-    parts = urlsplit(api_url)
-    shown = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    shown = without_credentials(api_url)
     with ExitStack() as stack:
+        if get_current_settings().api.url != api_url:
+            stack.enter_context(temporary_settings({PREFECT_API_URL: api_url}))
         try:
             stack.enter_context(SyncClientContext.get_or_create()).client.api_version()
         except (httpx.HTTPError, httpx.InvalidURL, RuntimeError) as raised:
@@ -42,35 +85,101 @@ def _connected(api_url: str) -> Iterator[None]:
                 ) from error
             raise NotReadyError(
                 f"The Prefect server at {shown} is unreachable ({first_line(error)}). "
-                "Start it, or unset PREFECT_API_URL to use a temporary one."
+                "Start it, or correct or unset PREFECT_API_URL."
             ) from error
         yield
 
 
 @contextmanager
-def prefect_server() -> Iterator[None]:
-    """Use the server that Prefect's settings name, or else a temporary one for the length of the block."""
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+def running_server() -> Iterator[None]:
+    """For work that must outlive this command."""
+    if not (api_url := _known_api_url()):
+        raise NotReadyError("No Prefect server is running. Start feedmill up, or set PREFECT_API_URL.")
+    with _connected(api_url):
+        yield
 
-    settings = get_current_settings()
-    if settings.api.url:
-        with _connected(settings.api.url):
+
+def _wait_for_start(process: subprocess.Popen[bytes], api_url: str) -> None:
+    import httpx
+
+    deadline = time.monotonic() + START_TIMEOUT_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if httpx.get(f"{api_url}/health", trust_env=False).is_success:
+                return
+        time.sleep(START_POLL_SECONDS)
+    raise NotReadyError(f"The Prefect server did not start. See {_in_home(UP_LOG)}.")
+
+
+@contextmanager
+def _started(port: int) -> Iterator[str]:
+    from prefect.settings import get_current_settings
+
+    try:
+        socket.create_server(("127.0.0.1", port or -1)).close()
+    except (OSError, OverflowError):
+        raise ConfigError(f"Port {port} is not free. Set --port, or PREFECT_API_URL to use the server there.") from None
+    address, settings = f"http://127.0.0.1:{port}", get_current_settings()
+    # Prefect lets any web page call its API, and so start runs.
+    environment = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address, "PREFECT_SERVER_UI_API_URL": "/api"}
+    if secret := settings.api.auth_string:
+        environment["PREFECT_SERVER_API_AUTH_STRING"] = secret.get_secret_value()
+    leash = [sys.executable, "-m", "feedmill.deployments.leash"]
+    server = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    with ExitStack() as stack:
+        log = stack.enter_context(_in_home(UP_LOG).open("wb"))
+        options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "start_new_session": True}
+        with _alone_at_starting():
+            process = stack.enter_context(subprocess.Popen(leash + server, env=environment | os.environ, **options))
+            _wait_for_start(process, f"{address}/api")
+        try:
+            yield f"{address}/api"
+        finally:
+            _send_the_rest()
+
+
+@contextmanager
+def lasting_server(port: int) -> Iterator[None]:
+    """For `feedmill up`. Other commands find a server that it starts."""
+    with ExitStack() as stack:
+        if not (api_url := _known_api_url()):
+            file = stack.enter_context(_in_home(UP_FILE).open("a"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise NotReadyError("Another feedmill up is starting its server. Wait, then start again.") from None
+            file.truncate(0)
+            api_url = stack.enter_context(_started(port))
+            print(api_url, end="", file=file, flush=True)
+        stack.enter_context(_connected(api_url))
+        yield
+
+
+def _send_the_rest() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all()
+    APILogWorker.drain_all()
+
+
+@contextmanager
+def prefect_server() -> Iterator[None]:
+    """Without a running server, a temporary one for the length of the block."""
+    if api_url := _known_api_url():
+        with _connected(api_url):
             yield
         return
 
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
     from prefect.server.api.server import SubprocessASGIServer
+    from prefect.settings import PREFECT_API_URL, temporary_settings
 
     server = SubprocessASGIServer()
-    settings.home.mkdir(parents=True, exist_ok=True)
     try:
-        with (settings.home / "feedmill-start.lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # two servers that migrate one new database break it
+        with _alone_at_starting():
             server.start(START_TIMEOUT_SECONDS)
         with temporary_settings({PREFECT_API_URL: server.api_url}):
             yield
     finally:
-        EventsWorker.drain_all()
-        APILogWorker.drain_all()
+        _send_the_rest()
         server.stop()

@@ -1,8 +1,10 @@
 """Prints reference.md from the config models."""
 
 from feedmill.checkpoints.config import CheckpointConfig
-from feedmill.cli.options import describe_default, describe_field, own_fields_first
+from feedmill.cli.options import describe_default, describe_key
+from feedmill.config import own_fields_first
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
+from feedmill.plans.config import Plan, PlannedJob, Watch
 from feedmill.records.config import RecordsConfig
 from feedmill.records.recipe import Column, Recipe
 from feedmill.serving.config import ServingConfig
@@ -17,6 +19,9 @@ MODELS = {
     "checkpoint and diff": CheckpointConfig,
     "tasklogs": TasklogsConfig,
     "serving": ServingConfig,
+    "A plan": Plan,
+    "A plan's job": PlannedJob,
+    "A plan's watch": Watch,
 }
 
 print("# Keys\n\n`make docs` writes this page from the config models.")
@@ -24,6 +29,6 @@ for command, model in MODELS.items():
     print(f"\n## {command}\n\n| Key | Default | Meaning |\n|---|---|---|")
     for key, field in own_fields_first(model).items():
         default = describe_default(field).replace("|", "\\|")
-        meaning = describe_field(field).replace("|", "\\|")
+        meaning = describe_key(field).replace("|", "\\|")
         shown = f"`{default}`" if default not in ("", "required") else default
         print(f"| `{key}` | {shown} | {meaning} |")

@@ -55,11 +55,13 @@ class BundleReader:
     def read(self, name: str) -> bytes:
         return b"".join(self.blocks(name))
 
+    def hash(self, name: str) -> str:
+        if (versioned := _versioned(self.bundle.files[name])) not in self.hashes:
+            sum(map(len, self.blocks(name)))
+        return self.hashes[versioned]
+
     def key(self, stage: Stage) -> str:
-        for name, file in self.bundle.files.items():
-            if _versioned(file) not in self.hashes:
-                sum(map(len, self.blocks(name)))
-        return stage.key({name: self.hashes[_versioned(file)] for name, file in self.bundle.files.items()})
+        return stage.key({name: self.hash(name) for name in self.bundle.files})
 
 
 BuildBundle = Callable[[BundleReader, WorkFiles], Tally]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
+from feedmill import storage
 from feedmill.config import JobConfig
 from feedmill.manifest import Report
 from feedmill.summaries import Summary
@@ -25,8 +26,13 @@ class Job:
     def flow_path(self) -> str:
         return f"feedmill.flows.{self.package}.{self.name}"
 
+    def output_settings(self, folder: str, name: str) -> dict[str, str]:
+        """The keys that put the job's output into `folder`. Datasets get `name` as their prefix."""
+        is_prefixed = "output_prefix" in self.config.model_fields
+        return {"output_prefix": storage.join(folder, name)} if is_prefixed else {"output": folder}
+
     def flow(self) -> Any:
-        return resolve_name(f"feedmill.flows.{self.package}:{self.name}")
+        return resolve_name(self.flow_path)
 
     def summarize(self, report: Report) -> Summary:
         """Also of a report that was read as a plain manifest."""

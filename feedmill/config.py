@@ -3,12 +3,16 @@
 import difflib
 import math
 from enum import Enum
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 
 from feedmill import storage
 from feedmill.errors import ConfigError
+
+if TYPE_CHECKING:
+    from feedmill.outputs import Output
 
 
 class Model(BaseModel):
@@ -48,6 +52,7 @@ def _as_limit(value: object) -> object:
 
 
 Text = Annotated[str, Field(min_length=1)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
 """One string or a list of them."""
 Share = Annotated[float, BeforeValidator(_as_number), Field(ge=0, le=1)]
@@ -60,19 +65,30 @@ def nearest(word: str, choices: list[str]) -> str:
     return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, choices, 1, 0.5))
 
 
-class JobConfig(Model):
-    """The keys that every job has."""
+def own_fields_first(model: type[Model]) -> dict[str, FieldInfo]:
+    """The job's own keys, then those that jobs share, then those without effect."""
+    shared = {key for base in model.__mro__[1:] if base.__name__.endswith("JobConfig") for key in base.__annotations__}
 
-    workers: Annotated[int | None, NOT_IN_KEY] = Field(None, ge=1)
-    """How many subsets are worked on at once. The default is the number of usable cores."""
-    runner: Annotated[Runner, NOT_IN_KEY] = "auto"
-    """Where the work runs. `auto` takes processes where they repay their start-up, and otherwise threads."""
-    dask_address: Annotated[str | None, NOT_IN_KEY] = None
-    """The scheduler for `runner: dask`, such as `tcp://scheduler:8786`. Without it, Dask runs on this machine."""
-    work_dir: Annotated[Text | None, NOT_IN_KEY] = None
-    """Where finished subsets are kept, in a folder named after the output. The default is `.feedmill` beside it."""
-    force: Annotated[bool, NOT_IN_KEY] = False
-    """Ignore earlier work and build everything again."""
+    def rank(key: str) -> tuple[bool, bool, bool]:
+        field = model.model_fields[key]
+        return NO_EFFECT in field.metadata, key in JobConfig.model_fields, key in shared and not field.is_required()
+
+    return {key: model.model_fields[key] for key in sorted(model.model_fields, key=rank)}
+
+
+def describe_field(field: FieldInfo) -> str:
+    text = " ".join((field.description or "").split())
+    return f"Has no effect. {text}".strip() if NO_EFFECT in field.metadata else text
+
+
+def _lay_out_form(schema: dict[str, Any], model: type[Model]) -> None:
+    """For Prefect's UI."""
+    for position, (key, field) in enumerate(own_fields_first(model).items()):
+        schema["properties"][key] |= {"position": position, "title": key, "description": describe_field(field)}
+
+
+class Settings(Model):
+    """What a user writes. An unknown key is refused with the nearest known one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -85,18 +101,50 @@ class JobConfig(Model):
                 raise ValueError(f"Unknown key {key}.{nearest(key, list(cls.model_fields))}")
         return values
 
-    @model_validator(mode="after")
-    def _check_dask_address(self) -> Self:
-        if self.dask_address and self.runner not in ("auto", "dask"):
-            raise ValueError(f"dask_address is set, but runner is {self.runner}. Set runner=dask.")
-        return self
-
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             raise ConfigError(describe_invalid(error)) from None
+
+    @classmethod
+    def is_free_form(cls, key: str) -> bool:
+        """Whether the key's values have no declared type, so that YAML's own types must decide."""
+        field = cls.model_fields.get(key.replace("-", "_"))
+        return field is not None and "typing.Any" in str(field.annotation)
+
+
+class JobConfig(Settings):
+    """The keys that every job has."""
+
+    model_config = ConfigDict(json_schema_extra=_lay_out_form)
+
+    workers: Annotated[int | None, NOT_IN_KEY] = Field(None, ge=1)
+    """How many subsets are worked on at once. The default is the number of usable cores."""
+    runner: Annotated[Runner, NOT_IN_KEY] = "auto"
+    """Where the work runs. `auto` takes processes where they repay their start-up, and otherwise threads."""
+    dask_address: Annotated[str | None, NOT_IN_KEY] = None
+    """The scheduler for `runner: dask`, such as `tcp://scheduler:8786`. Without it, Dask runs on this machine."""
+    work_dir: Annotated[Text | None, NOT_IN_KEY] = None
+    """Where finished subsets are kept, in a folder named after the output. The default is `.feedmill` beside it."""
+    work_name: Annotated[FileName | None, NOT_IN_KEY] = None
+    """Another name for that folder in `work_dir`, so that outputs of different names can reuse each other's work."""
+    force: Annotated[bool, NOT_IN_KEY] = False
+    """Ignore earlier work and build everything again."""
+
+    @model_validator(mode="after")
+    def _check_dask_address(self) -> Self:
+        if self.dask_address and self.runner not in ("auto", "dask"):
+            raise ValueError(f"dask_address is set, but runner is {self.runner}. Set runner=dask.")
+        return self
+
+    @property
+    def target(self) -> "Output":
+        raise NotImplementedError
+
+    def own_work_dir(self, output_name: str) -> str | None:
+        return self.work_dir and storage.join(self.work_dir, self.work_name or output_name)
 
     def resolved(self) -> Self:
         """The same config with absolute paths."""
@@ -121,7 +169,7 @@ def describe_invalid(error: ValidationError) -> str:
             sentences.append(f"{key} is required.")
         elif problem["type"] == "value_error":
             reason = str(problem["ctx"]["error"])
-            sentences.append(f"{key}: {reason}." if key else reason)
+            sentences.append(f"{key}: {reason}{'' if reason.endswith(('.', '?')) else '.'}" if key else reason)
         else:
             sentences.append(f"{key or 'The value'}: {problem['msg']}, not {problem['input']!r:.80}.")
     return " ".join(sentences)

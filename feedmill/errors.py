@@ -18,6 +18,8 @@ class FeedmillError(Exception):
     """The message says where, what, and what to change."""
 
     exit_status = ExitStatus.REFUSED
+    has_report = False
+    """Whether the run has shown a report that says why it failed."""
 
 
 class ConfigError(FeedmillError):
@@ -36,6 +38,10 @@ class NotReadyError(FeedmillError):
     """The same command may work later."""
 
     exit_status = ExitStatus.TRY_AGAIN
+
+
+class BusyError(NotReadyError):
+    """A live run holds a lock."""
 
 
 class TransientStorageError(NotReadyError):

@@ -8,16 +8,18 @@ import fcntl
 import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Protocol
 
 from feedmill import storage
-from feedmill.errors import FeedmillError, NotReadyError
+from feedmill.errors import BusyError, FeedmillError, NotReadyError
 
 LEASE_SECONDS = 30.0
 RENEWALS_PER_LEASE = 6
+WAITING_POLL_SECONDS = 0.5
 
 
 class Lock(Protocol):
@@ -32,8 +34,25 @@ def acquire(uri: str, guarded: str) -> Lock:
     return Lease(uri, guarded) if storage.is_s3(uri) else FileLock(uri, guarded)
 
 
-def _busy(guarded: str) -> NotReadyError:
-    return NotReadyError(f"{guarded}: another run is writing here. Wait for it to end, then run again.")
+@contextmanager
+def held(uri: str, guarded: str, waits: bool = False) -> Iterator[Lock]:
+    """With `waits`, for as long as a live run holds it."""
+    lock = None
+    while lock is None:
+        try:
+            lock = acquire(uri, guarded)
+        except BusyError:
+            if not waits:
+                raise
+            time.sleep(WAITING_POLL_SECONDS)
+    try:
+        yield lock
+    finally:
+        lock.release()
+
+
+def _busy(guarded: str) -> BusyError:
+    return BusyError(f"{guarded}: another run is writing here. Wait for it to end, then run again.")
 
 
 def _lost(guarded: str) -> NotReadyError:

@@ -14,9 +14,12 @@ from feedmill import __version__, storage
 from feedmill.config import Model
 from feedmill.errors import InputError
 from feedmill.hashing import hash_blocks
+from feedmill.summaries import count
 
 FORMAT_VERSION = 1
 """Of everything that feedmill stores as JSON: manifests, journals, receipts and feature maps."""
+
+REJECTS_SUFFIX = ".rejects.jsonl"
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -104,6 +107,18 @@ class Report(Model):
     config: dict[str, Any]
     inputs: list[InputFile]
     versions: dict[str, str]
+
+    def describe_counts(self) -> str:
+        rows, subsets = self.rows, self.subsets
+        dropped = "".join(f", dropped {number:,} {reason}" for reason, number in rows.dropped.items())
+        rejects = "".join(f" (see {file.path})" for file in self.outputs if file.path.endswith(REJECTS_SUFFIX))
+        return (
+            f"Read {count(rows.read, 'row')}, wrote {rows.written:,}{dropped}{rejects}. "
+            f"Reused {subsets.reused:,} of {count(subsets.total, 'subset')}."
+        )
+
+    def warning_texts(self) -> list[str]:
+        return self.warnings
 
 
 @functools.cache

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from feedmill import storage
+from feedmill.config import JobConfig
 from feedmill.errors import ConfigError
-from feedmill.manifest import DamagedRecordError, Report, read_stored
+from feedmill.manifest import REJECTS_SUFFIX, DamagedRecordError, Report, read_stored
 
-MANIFEST_SUFFIX, JOURNAL_SUFFIX, REJECTS_SUFFIX = ".manifest.json", ".journal.json", ".rejects.jsonl"
-HIDDEN_FOLDER = ".feedmill"
+MANIFEST_SUFFIX, JOURNAL_SUFFIX = ".manifest.json", ".journal.json"
+HIDDEN_FOLDER, PAGE = ".feedmill", "report.html"
 WORK_ENTRIES = ("subsets", "encoded", "tokenizer", "work-lock", "rejects-of-failed-run.jsonl")
-_SIDE_FILE = re.compile(r"(.+)\.[a-z]+\.jsonl?")
+_SIDE_FILE = re.compile(r"(.+)\.[a-z]+\.(jsonl?|html)")
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,20 @@ class Output:
 
     folder: str
     name: str
+    page_name: str
     work_dir: str | None = None
+    """The work folder, if it does not lie beside the output."""
 
     @classmethod
-    def at_prefix(cls, prefix: str, work_dir: str | None = None) -> Self:
-        return cls(storage.parent(prefix), storage.name(prefix), work_dir)
+    def at_prefix(cls, prefix: str, config: JobConfig | None = None) -> Self:
+        name = storage.name(prefix)
+        return cls(storage.parent(prefix), name, f"{name}.{PAGE}", config.own_work_dir(name) if config else None)
 
     @classmethod
-    def in_folder(cls, folder: str, name: str, work_dir: str | None = None) -> Self:
+    def in_folder(cls, folder: str, name: str, config: JobConfig | None = None) -> Self:
         """For a job whose output is a whole folder, and which always uses the same name in it."""
-        return cls(folder, name, work_dir and storage.join(work_dir, storage.name(folder)))
+        work_dir = config.own_work_dir(storage.name(folder)) if config else None
+        return cls(folder, name, PAGE, work_dir and storage.join(work_dir, name))
 
     @property
     def prefix(self) -> str:
@@ -46,6 +51,10 @@ class Output:
         return self.prefix + JOURNAL_SUFFIX
 
     @property
+    def page_uri(self) -> str:
+        return self.uri(self.page_name)
+
+    @property
     def rejects_path(self) -> str:
         return self.name + REJECTS_SUFFIX
 
@@ -55,12 +64,16 @@ class Output:
         return storage.join(self.folder, HIDDEN_FOLDER, self.name)
 
     @property
+    def lock_uri(self) -> str:
+        return storage.join(self.control_folder, "lock")
+
+    @property
     def staging_folder(self) -> str:
         return storage.join(self.control_folder, "staging")
 
     @property
     def work_folder(self) -> str:
-        return storage.join(self.work_dir, self.name) if self.work_dir else self.control_folder
+        return self.work_dir or self.control_folder
 
     def uri(self, path: str) -> str:
         return storage.join(self.folder, path)
@@ -77,7 +90,7 @@ class Output:
         side_file = _SIDE_FILE.fullmatch(uri)
         with suppress(DamagedRecordError):
             if side_file and (manifest := (owner := Output.at_prefix(side_file[1])).read_manifest()):
-                return uri in (owner.manifest_uri, *(owner.uri(file.path) for file in manifest.outputs))
+                return uri in (owner.manifest_uri, owner.page_uri, *(owner.uri(file.path) for file in manifest.outputs))
         return False
 
     def refuse_inside(self, source: str, wildcard: str | None = None) -> None:

@@ -16,17 +16,18 @@ class Display:
     def advance(self, size_bytes: int) -> None: ...
 
 
-_display: ContextVar[Display | None] = ContextVar("display", default=None)
+_displays: ContextVar[tuple[Display, ...]] = ContextVar("displays", default=())
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 @contextmanager
 def shown_on(display: Display) -> Iterator[None]:
-    token = _display.set(display)
+    """Beside those that show it already."""
+    token = _displays.set((*_displays.get(), display))
     try:
         yield
     finally:
-        _display.reset(token)
+        _displays.reset(token)
 
 
 @contextmanager
@@ -40,12 +41,12 @@ def stopped_by(stop: threading.Event) -> Iterator[None]:
 
 
 def begin(step: str, total_bytes: int) -> None:
-    if display := _display.get():
+    for display in _displays.get():
         display.begin(step, total_bytes)
 
 
 def advance(size_bytes: int) -> None:
     if (stop := _stop.get()) and stop.is_set():
         raise NotReadyError("Stopped, because the run has ended.")
-    if display := _display.get():
+    for display in _displays.get():
         display.advance(size_bytes)

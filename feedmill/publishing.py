@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Self, TypeVar
 
 from feedmill import locks, progress, storage
@@ -51,7 +52,7 @@ class Publisher:
         self._swap = Swap(output, self.check_locks)
         self._locks: list[locks.Lock] = []
         try:
-            self._locks.append(locks.acquire(storage.join(output.control_folder, "lock"), output.prefix))
+            self._locks.append(locks.acquire(output.lock_uri, output.prefix))
             if output.work_folder != output.control_folder:
                 self._locks.append(locks.acquire(storage.join(output.work_folder, "work-lock"), output.work_folder))
             self._recover()
@@ -133,6 +134,17 @@ class Publisher:
             return report.model_copy(update={"outputs": staging.outputs})
 
         return self.publish(write), False
+
+    def withdraw(self) -> None:
+        """Remove what the manifest lists. If that is cut short, doing it again finishes it."""
+        manifest = self.output.read_manifest()
+        paths = [file.path for file in manifest.outputs] if manifest else []
+        self._swap.take_away(paths)
+        for uri in (self.output.page_uri, self.output.manifest_uri) if manifest else ():
+            storage.remove(uri)
+        storage.remove(self._versions_uri)
+        for folder in sorted({str(parent) for path in paths for parent in PurePath(path).parents[:-1]}, reverse=True):
+            storage.remove_folder_if_empty(self.output.uri(folder))
 
     def _notices(self, before: dict[str, OutputFile], files: list[OutputFile]) -> list[str]:
         changed = [

@@ -1,5 +1,6 @@
 """What a run has to say, in a form that a terminal and a page can both show. All its text is plain text."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
@@ -13,9 +14,30 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Bar:
+    label: str
+    parts: list[float]
+    text: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    bars: list[Bar]
+    legend: list[str] = field(default_factory=list)
+    """What the parts of a bar are, if it has several."""
+
+    @classmethod
+    def of_counts(cls, title: str, counts: Mapping[str, int]) -> "Chart":
+        return cls(title, [Bar(label, [number], f"{number:,}") for label, number in counts.items()])
+
+
+@dataclass(frozen=True)
 class Summary:
     lines: list[str]
     tables: list[Table] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    """Only a page shows these."""
 
 
 def count(number: int, noun: str) -> str:

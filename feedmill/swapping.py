@@ -110,10 +110,16 @@ class Swap:
         """Everything in there is ours: unfinished files, and old folders that were taken out of sight."""
         storage.remove_local_tree(self._output.staging_folder)
 
+    def take_away(self, paths: list[str]) -> None:
+        self._hide_folders(paths)
+        self._remove(paths)
+        self.clear_staging()
+
     def _carry_out(self, journal: Journal) -> None:
         output = self._output
         if not journal.cleared:
             self._check_locks()
+            storage.remove(output.page_uri)
             storage.remove(output.manifest_uri)
             self._hide_folders(journal.old)
             self._remove([*journal.old, *journal.new])

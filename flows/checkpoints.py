@@ -3,8 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from prefect import flow
-
 from feedmill import progress
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.examination import Work, examine
@@ -13,12 +11,13 @@ from feedmill.checkpoints.judging import Facts, conclude
 from feedmill.checkpoints.publish import CheckpointReport, Outcome, VerdictError, refuse_writing_into_inputs
 from feedmill.checkpoints.survey import Survey
 from feedmill.flows.running import in_groups, map_task, run
+from feedmill.flows.showing import job_flow, present
 from feedmill.tasks import checkpoints as tasks
 from feedmill.tasks.common import claim_output
 from feedmill.workers import Workload, choose_execution
 
 
-@flow(name="checkpoint", persist_result=False)
+@job_flow
 def checkpoint(config: CheckpointConfig) -> CheckpointReport:
     """Wait for a dump, then check its health or compare it with a golden one. A bad verdict fails the run."""
     config = config.resolved()
@@ -31,7 +30,7 @@ def checkpoint(config: CheckpointConfig) -> CheckpointReport:
             has_changed = any(problem["code"] == "changed" for problem in facts["problems"])
             if not has_changed or config.ready == "now" or time.monotonic() >= deadline:
                 break
-        report = run(tasks.publish_report, config, survey, facts, outcomes, publisher)
+        report = present(run(tasks.publish_report, config, survey, facts, outcomes, publisher), publisher)
     if report.status != "ok":
         raise VerdictError(report)
     return report

@@ -1,9 +1,8 @@
 """The flow `records`."""
 
-from prefect import flow
-
 from feedmill import progress
 from feedmill.flows.running import in_groups, map_task, mapped_subsets, run
+from feedmill.flows.showing import job_flow, present
 from feedmill.records.config import RecordsConfig
 from feedmill.records.publish import RecordsReport
 from feedmill.rejects import collect_within_limits
@@ -11,7 +10,7 @@ from feedmill.tasks import records as tasks
 from feedmill.tasks.common import claim_output
 
 
-@flow(name="records", persist_result=False)
+@job_flow
 def records(config: RecordsConfig) -> RecordsReport:
     """Turn tables into a feature map and TFRecords, keeping every id that an earlier map gave."""
     config = config.resolved()
@@ -23,4 +22,4 @@ def records(config: RecordsConfig) -> RecordsReport:
         progress.begin("Encoding", 0)
         groups = [tasks.UnitGroup(plan, units) for units in in_groups(plan.units)]
         written = [item for items in map_task(tasks.write_tfrecords, groups, plan.execution) for item in items]
-        return run(tasks.publish_records, plan, written, publisher)
+        return present(run(tasks.publish_records, plan, written, publisher), publisher)

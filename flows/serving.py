@@ -1,8 +1,7 @@
 """The flow `serving`."""
 
-from prefect import flow
-
 from feedmill.flows.running import map_bundles, run
+from feedmill.flows.showing import job_flow, present
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.load import load_profile
 from feedmill.serving.summary import ServingReport
@@ -10,7 +9,7 @@ from feedmill.tasks import serving as tasks
 from feedmill.tasks.common import claim_output
 
 
-@flow(name="serving", persist_result=False)
+@job_flow
 def serving(config: ServingConfig) -> ServingReport:
     """Merge a server's profiles into one trace and each request's latencies, reusing every unchanged profile."""
     config = config.resolved()
@@ -18,4 +17,4 @@ def serving(config: ServingConfig) -> ServingReport:
     with run(claim_output, config.target, "serving") as publisher:
         plan = run(tasks.plan_profiles, config)
         done = map_bundles(tasks.load_profile, "Loading", plan.profiles, load_profile, plan.execution)
-        return run(tasks.merge_profiles, plan, done, publisher)
+        return present(run(tasks.merge_profiles, plan, done, publisher), publisher)

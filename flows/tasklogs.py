@@ -1,15 +1,14 @@
 """The flow `tasklogs`."""
 
-from prefect import flow
-
 from feedmill.flows.running import map_bundles, run
+from feedmill.flows.showing import job_flow, present
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.summary import TasklogsReport
 from feedmill.tasks import tasklogs as tasks
 from feedmill.tasks.common import claim_output
 
 
-@flow(name="tasklogs", persist_result=False)
+@job_flow
 def tasklogs(config: TasklogsConfig) -> TasklogsReport:
     """Turn an NPU's task logs into tasks, a summary and a timeline, reusing every device that is unchanged."""
     config = config.resolved()
@@ -17,4 +16,4 @@ def tasklogs(config: TasklogsConfig) -> TasklogsReport:
     with run(claim_output, config.target, "tasklogs") as publisher:
         plan = run(tasks.plan_devices, config)
         done = map_bundles(tasks.match_logs, "Matching", plan.devices, plan.build, plan.execution)
-        return run(tasks.publish_tasklogs, plan, done, publisher)
+        return present(run(tasks.publish_tasklogs, plan, done, publisher), publisher)

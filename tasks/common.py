@@ -9,13 +9,17 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.states import Completed
 
+from feedmill import storage
 from feedmill.bundles import BuildBundle, BundleWork, DoneBundle
 from feedmill.errors import FeedmillError, TransientStorageError
+from feedmill.manifest import Report
 from feedmill.outputs import Output
+from feedmill.pages import render_page
 from feedmill.planning import Build, Done, complete_subset
 from feedmill.publishing import Publisher
 from feedmill.receipts import Stage
 from feedmill.subsets import Subset
+from feedmill.summaries import Summary
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -90,6 +94,14 @@ class BundleGroup:
     def complete(self) -> list[DoneBundle]:
         done = [each.complete(self.build) for each in self.work]
         return cached_if(all(item.reused for item in done), done)
+
+
+@job_task()
+def write_page(report: Report, summary: Summary, publisher: Publisher) -> None:
+    """Store the report as a page beside the output."""
+    output = publisher.output
+    publisher.check_locks()
+    storage.write_bytes(output.page_uri, render_page(report, summary).encode(errors="replace"), output.control_folder)
 
 
 @job_task()

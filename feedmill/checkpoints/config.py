@@ -105,7 +105,7 @@ class CheckpointConfig(DiffConfig):
 
     @property
     def target(self) -> Output:
-        return Output.in_folder(self.output, "checkpoint", self.work_dir)
+        return Output.in_folder(self.output, "checkpoint", self)
 
     def resolved(self) -> Self:
         return super().resolved().model_copy(update={"output": storage.absolute(self.output)})

@@ -14,7 +14,7 @@ from feedmill.checkpoints.arrays import PartCheck
 from feedmill.checkpoints.comparison import TableComparison
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
 from feedmill.checkpoints.examination import Work, all_work
-from feedmill.checkpoints.findings import EXIT_STATUSES, Verdict
+from feedmill.checkpoints.findings import EXIT_STATUSES, Finding, Verdict
 from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import Facts
 from feedmill.checkpoints.survey import STEP_PLACEHOLDER, Survey, take_survey
@@ -23,6 +23,7 @@ from feedmill.errors import FeedmillError
 from feedmill.hashing import key_of
 from feedmill.inputs import check_unchanged
 from feedmill.manifest import InputFile, Report, Rows, SubsetCounts, library_versions
+from feedmill.outputs import PAGE
 from feedmill.publishing import NewFile, Publisher
 from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.storage import FileInfo
@@ -37,17 +38,24 @@ class CheckpointReport(Report):
     """Its further fields are those of `diff`. Its rows are the dump's stored rows, and its subsets pieces of work."""
 
     verdict: Verdict
+    notes: list[Finding]
+
+    def warning_texts(self) -> list[str]:
+        """`warnings` has only their codes."""
+        return [note["message"] for note in self.notes]
 
 
 class VerdictError(FeedmillError):
     """Fails the flow run, and carries the report."""
+
+    has_report = True
 
     def __init__(self, report: CheckpointReport) -> None:
         super().__init__(report)
         self.report, self.exit_status = report, EXIT_STATUSES[report.verdict]
 
     def __str__(self) -> str:
-        return f"The verdict is {self.report.verdict}. See {self.report.folder}/{self.report.name}.manifest.json."
+        return f"The verdict is {self.report.verdict}. See {self.report.folder}/{PAGE}."
 
 
 def _identity(value: Any) -> Any:

@@ -77,6 +77,16 @@ def _age_seconds(config: CheckpointConfig, files: list[FileInfo]) -> float:
     return (time.time_ns() - newest_ns) / 1e9 - (0 if storage.is_local(config.test) else CLOCK_SKEW_SECONDS)
 
 
+def _watched_files(survey: Survey) -> list[FileInfo]:
+    return [file for sides in survey.steps.values() for file in sides["test"].watched_files]
+
+
+def look_once(config: CheckpointConfig, survey: Survey) -> tuple[str | None, float]:
+    """Why the dump is not known to be finished, if it is not, and for how many seconds it has not changed."""
+    age_seconds = _age_seconds(config, _watched_files(survey))
+    return None if config.ready == "now" else _why_wait(config, survey, age_seconds), age_seconds
+
+
 def wait_until_ready(config: CheckpointConfig, deadline: float) -> Survey:
     """The survey of the finished dump or, at the deadline, one whose problems say why it is not."""
     seen, since, pause = None, time.monotonic(), FIRST_POLL_SECONDS
@@ -88,7 +98,7 @@ def wait_until_ready(config: CheckpointConfig, deadline: float) -> Survey:
             if time.monotonic() > deadline + LONGEST_POLL_SECONDS:
                 raise
             continue
-        files = [file for sides in survey.steps.values() for file in sides["test"].watched_files]
+        files = _watched_files(survey)
         if seen != (state := [[(file.uri, file.version) for file in files], survey.found.problems]):
             seen, since = state, time.monotonic()
         why = (

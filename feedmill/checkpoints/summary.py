@@ -1,11 +1,12 @@
 """A checkpoint report in words: where it first goes wrong, how badly, and whether that looks like rounding."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from feedmill.inputs import name_some
 from feedmill.manifest import Report
-from feedmill.summaries import Summary, count
+from feedmill.summaries import Bar, Chart, Summary, count
 
 Facts = dict[str, Any]
 SHOWN_FINDINGS = 20
@@ -107,5 +108,26 @@ def describe(report: Facts) -> Iterator[str]:
         )
 
 
+def _charts(tables: Facts) -> list[Chart]:
+    slots = {f"{name}/{slot}": figures for name, table in tables.items() for slot, figures in table["slots"].items()}
+    sizes: Counter[str] = Counter()
+    for figures in slots.values():
+        sizes.update(figures.get("histogram", {}))
+    shares = [
+        Bar(name, [wrong / total, 1 - wrong / total], f"{wrong:,} of {total:,}")
+        for name, figures in slots.items()
+        if (total := figures.get("elements_compared"))
+        for wrong in [figures["elements_mismatched"]]
+    ]
+    largest = [Bar(name, [top], f"{top:.4g}") for name, each in slots.items() if (top := each.get("max_magnitude"))]
+    return [
+        Chart("Elements that differ, by table", shares, ["Differ", "Close"]),
+        Chart.of_counts("Differences by size", {f"from {size}": sizes[size] for size in sorted(sizes, key=float)}),
+        Chart.of_counts("Keys", {name: table["keys"] for name, table in tables.items() if "keys" in table}),
+        Chart("Largest magnitude", largest),
+    ]
+
+
 def summarize(report: Report) -> Summary:
-    return Summary(list(describe(report.model_dump(mode="json"))))
+    facts = report.model_dump(mode="json")
+    return Summary(list(describe(facts)), charts=_charts(facts["tables"]))

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import yaml
@@ -16,7 +17,6 @@ from feedmill.config import JobConfig, Model
 from feedmill.deployments.server import prefect_server, prepare_environment
 from feedmill.errors import ExitStatus
 from feedmill.manifest import Report
-from feedmill.outputs import REJECTS_SUFFIX
 from feedmill.planning import Plan
 from feedmill.summaries import count
 
@@ -54,32 +54,30 @@ class _StandardError(logging.Handler):
 
 
 def run_flow(job: str, config: JobConfig) -> Any:
+    return call_flow(JOBS[job].flow_path, config)
+
+
+def call_flow(path: str, *arguments: object) -> Any:
     prepare_environment()
     with redirect_stdout(sys.stderr), terminal.progress_bar():
         # Prefect's import makes a great many objects that live as long as we do: collecting them is wasted time.
         gc.disable()
-        flow = JOBS[job].flow()
+        flow = resolve_name(path)
         gc.freeze()
         gc.enable()
         log = logging.getLogger("feedmill")
         log.handlers, log.propagate = [_StandardError()], False
         log.setLevel(logging.INFO)
         with prefect_server():
-            return flow(config)
+            return flow(*arguments)
 
 
 def print_report(report: Report, as_json: bool) -> ExitStatus:
     if as_json:
         terminal.print_json(report.model_dump(mode="json"))
     else:
-        rows = report.rows
-        dropped = "".join(f", dropped {number:,} {reason}" for reason, number in rows.dropped.items())
-        rejects = [f" (see {file.path})" for file in report.outputs if file.path.endswith(REJECTS_SUFFIX)]
         terminal.show(JOBS[report.job].summarize(report))
-        terminal.say(
-            f"Read {count(rows.read, 'row')}, wrote {rows.written:,}{dropped}{''.join(rejects)}. "
-            f"Reused {report.subsets.reused:,} of {count(report.subsets.total, 'subset')}.",
-        )
+        terminal.say(report.describe_counts())
     for warning in report.warnings:
         terminal.tell(f"Warning: {warning}")
     return ExitStatus.DONE

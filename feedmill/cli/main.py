@@ -23,13 +23,17 @@ COMMANDS = {
     "diff": ("checkpoints", "check or compare embedding dumps at once, without Prefect"),
     "tasklogs": ("profiles", "match an NPU's task logs into tasks, a summary and a timeline"),
     "serving": ("profiles", "merge an LLM server's profiles into a trace and request latencies"),
+    "up": ("operations", "serve every job, and a plan's schedules, with Prefect's UI"),
+    "nightly": ("operations", "run one night of a plan now"),
+    "notify": ("operations", "have a served feedmill check a new embedding dump"),
+    "deployments": ("operations", "print a prefect.yaml for a work pool"),
     "inspect": ("examine", "show what an output holds"),
     "verify": ("examine", "check that an output is whole"),
 }
 
 
 def _usage() -> str:
-    commands = "".join(f"  {name:<12}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    commands = "".join(f"  {name:<13}{summary}\n" for name, (_, summary) in COMMANDS.items())
     return f"usage: feedmill COMMAND ...\n\n{commands}\n`feedmill COMMAND --help` lists a command's options."
 
 

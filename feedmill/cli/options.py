@@ -13,7 +13,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from feedmill import storage
-from feedmill.config import NO_EFFECT, JobConfig, Model, nearest
+from feedmill.config import JobConfig, describe_field, nearest, own_fields_first
 from feedmill.errors import ConfigError
 from feedmill.yaml_text import load_yaml
 
@@ -59,11 +59,11 @@ def takes(field: FieldInfo, kind: Any) -> bool:
     return kind in _kinds(field.annotation)
 
 
-def describe_field(field: FieldInfo) -> str:
-    text = " ".join((field.description or "").split())
-    if typing.get_origin(field.annotation) is typing.Literal:
-        text += " One of: " + ", ".join(f"`{value}`" for value in typing.get_args(field.annotation) if value) + "."
-    return f"Has no effect. {text}".strip() if NO_EFFECT in field.metadata else text
+def describe_key(field: FieldInfo) -> str:
+    if typing.get_origin(field.annotation) is not typing.Literal:
+        return describe_field(field)
+    choices = ", ".join(f"`{value}`" for value in typing.get_args(field.annotation) if value)
+    return f"{describe_field(field)} One of: {choices}."
 
 
 def describe_default(field: FieldInfo) -> str:
@@ -72,13 +72,6 @@ def describe_default(field: FieldInfo) -> str:
     if field.default in (None, "", []):
         return ""
     return yaml.safe_dump(field.default, default_flow_style=True, allow_unicode=True).removesuffix("...\n").strip()
-
-
-def own_fields_first(model: type[Model]) -> dict[str, FieldInfo]:
-    """The job's own keys, then those that jobs share, then those without effect."""
-    shared = {key for base in model.__mro__[1:] if base.__name__.endswith("JobConfig") for key in base.__annotations__}
-    fields = model.model_fields.items()
-    return dict(sorted(fields, key=lambda item: (NO_EFFECT in item[1].metadata, item[0] in shared)))
 
 
 def _flag(key: str) -> str:
@@ -100,14 +93,9 @@ def make_parser(command: str, model: type[JobConfig], own_flags: Flags, position
             options = {"nargs": "?", "const": True, "metavar": "false"}
         elif takes(field, list):
             options |= {"nargs": "+", "action": "extend"}
-        text = (describe_field(field) + note).replace("%", "%%")
+        text = (describe_key(field) + note).replace("%", "%%")
         keys.add_argument(_flag(key), dest=key, default=argparse.SUPPRESS, help=text, **options)
     return parser
-
-
-def _is_free_form(field: FieldInfo | None) -> bool:
-    """Whether the field's values have no declared type, so that YAML's own types must decide."""
-    return field is not None and "typing.Any" in str(field.annotation)
 
 
 def _read_file(path: str, model: type[JobConfig]) -> dict[str, Any]:
@@ -119,17 +107,16 @@ def _read_file(path: str, model: type[JobConfig]) -> dict[str, Any]:
     values = {}
     for written, value in loaded.items():
         key = str(written).replace("-", "_")
-        is_free_form = _is_free_form(model.model_fields.get(key))
-        values[key] = load_yaml(data, uri, guess_types=True)[written] if is_free_form else value
+        values[key] = load_yaml(data, uri, guess_types=True)[written] if model.is_free_form(key) else value
     return values
 
 
 def _override(values: dict[str, Any], path: str, text: str, model: type[JobConfig]) -> None:
     key, *below = path.split(".")
-    field = model.model_fields.get(key := key.replace("-", "_"))
+    key = key.replace("-", "_")
     # A path or a name is taken as typed, even if YAML would read a part of it as a comment or a mapping.
-    is_yaml = text in ("", "null", "~") or text.startswith(("[", "{", "'", '"')) or _is_free_form(field)
-    value = (load_yaml(text, f"{path}={text}", _is_free_form(field)) if text else "") if is_yaml else text
+    is_yaml = text in ("", "null", "~") or text.startswith(("[", "{", "'", '"')) or model.is_free_form(key)
+    value = (load_yaml(text, f"{path}={text}", model.is_free_form(key)) if text else "") if is_yaml else text
     for name in reversed(below):
         value = {name: value}
     values[key] = _merged(values.get(key), value)
@@ -167,13 +154,9 @@ def _sort_words(words: list[str], model: type[JobConfig], own_flags: Flags) -> t
     return for_argparse, overrides
 
 
-def parse_job(
-    command: str,
-    model: type[Config],
-    words: list[str],
-    own_flags: Flags = JOB_FLAGS,
-    positional_keys: tuple[str, ...] = (),
-) -> tuple[Config, argparse.Namespace]:
+def parse_values(
+    command: str, model: type[JobConfig], words: list[str], own_flags: Flags, positional_keys: tuple[str, ...]
+) -> tuple[dict[str, Any], argparse.Namespace]:
     """Flags win over the file, and `key=value` over both."""
     for_argparse, overrides = _sort_words(words, model, own_flags)
     arguments = make_parser(command, model, own_flags, positional_keys).parse_intermixed_args(for_argparse)
@@ -186,10 +169,21 @@ def parse_job(
     values = (_read_file(files[0], model) if files else {}) | dict(zip(positional_keys, others, strict=False))
     for key, value in vars(arguments).items():
         if field := model.model_fields.get(key):
-            values[key] = load_yaml(value, _flag(key), _is_free_form(field)) if takes(field, dict) else value
+            values[key] = load_yaml(value, _flag(key), model.is_free_form(key)) if takes(field, dict) else value
     for path, text in overrides:
         _override(values, path, text, model)
     for key, value in values.items():
         if isinstance(value, str) and "${" in value:
             raise ConfigError(f"{key}: feedmill does not fill in ${{...}}. Write the value out.")
+    return values, arguments
+
+
+def parse_job(
+    command: str,
+    model: type[Config],
+    words: list[str],
+    own_flags: Flags = JOB_FLAGS,
+    positional_keys: tuple[str, ...] = (),
+) -> tuple[Config, argparse.Namespace]:
+    values, arguments = parse_values(command, model, words, own_flags, positional_keys)
     return model.parse(values).resolved(), arguments

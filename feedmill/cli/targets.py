@@ -6,6 +6,7 @@ from feedmill import storage
 from feedmill.corpus.merge_inputs import SUFFIXES, find_datasets
 from feedmill.errors import InputError
 from feedmill.inputs import glob
+from feedmill.latest import follow_latest
 from feedmill.manifest import DamagedRecordError, Report
 from feedmill.outputs import MANIFEST_SUFFIX, Output, outputs_in, outputs_near
 from feedmill.records.config import SPLITS, SUFFIX, output_at
@@ -59,7 +60,7 @@ def _add_manifest(target: Target, output: Output, is_asked_for: bool) -> None:
 
 
 def find_target(path: str) -> Target:
-    location = storage.absolute(path)
+    location = follow_latest(storage.absolute(path))
     named = Output.at_prefix(location.removesuffix(MANIFEST_SUFFIX))
     if storage.stat(named.manifest_uri) or storage.stat(named.journal_uri):
         target, asked_for = Target(), [named]

@@ -28,7 +28,7 @@ class Assembly:
     def write_datasets(self) -> list[DatasetSummary]:
         progress.begin("Merging", sum(file.size_bytes for item in self._done for file in item.receipt.files.values()))
         if self._packs:
-            with self._staging.create(self._plan.config.output.name + PACKS_SUFFIX) as writer:
+            with self._staging.create(self._plan.config.target.name + PACKS_SUFFIX) as writer:
                 self._packs.write_boundaries(writer)
         names = [*self._handler.datasets, *self._handler.masks]
         return list(map_in_order(self._write_dataset, names, self._plan.threads_for_merging))
@@ -65,7 +65,7 @@ class Assembly:
             yield builder
 
     def _write_dataset(self, dataset: str) -> DatasetSummary:
-        name = f"{self._plan.config.output.name}_{dataset}"
+        name = f"{self._plan.config.target.name}_{dataset}"
         with self._index_of(dataset) as index:
             summary = index.summary(name)
             with self._staging.create(f"{name}.bin") as writer:

@@ -59,7 +59,7 @@ class MergeConfig(JobConfig):
     """Megatron's flag. A multimodal index is recognised by its size."""
 
     @property
-    def output(self) -> Output:
+    def target(self) -> Output:
         return Output.at_prefix(self.output_prefix)
 
     def resolved(self) -> Self:
@@ -185,15 +185,15 @@ class TokenizeConfig(RowJobConfig):
 
     def is_no_input(self, uri: str) -> bool:
         """Whether a file in an input folder belongs to this job, and is no part of the corpus."""
-        return self.output.is_ours(uri) or uri == self.prompt_type_path
+        return self.target.is_ours(uri) or uri == self.prompt_type_path
 
     @property
     def tokenizer(self) -> str:
         return self.tokenizer_name_or_path or self.tokenizer_model or ""
 
     @property
-    def output(self) -> Output:
-        return Output.at_prefix(self.output_prefix, self.work_dir)
+    def target(self) -> Output:
+        return Output.at_prefix(self.output_prefix, self)
 
     def resolved(self) -> Self:
         paths = {

@@ -6,6 +6,7 @@ each sequence. All is little-endian. Arrays pass through in blocks, so memory do
 """
 
 import io
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from tempfile import SpooledTemporaryFile
@@ -40,6 +41,16 @@ class DatasetSummary(Model):
     documents: int
     sequences: int
     tokens: int
+    histogram: dict[str, int] = {}
+    """Of sequence lengths, by powers of two."""
+
+
+def length_histogram(by_bits: Counter[int]) -> dict[str, int]:
+    """From how many lengths have each number of bits."""
+    return {
+        f"{2**bits // 2}-{2**bits - 1}" if bits > 1 else str(bits): by_bits[bits]
+        for bits in range(min(by_bits, default=0), max(by_bits, default=-1) + 1)
+    }
 
 
 def spool() -> IO[bytes]:
@@ -156,6 +167,7 @@ class IndexBuilder(ExitStack):
         super().__init__()
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self._sequences = self._documents = self._tokens = 0
+        self._by_bits: Counter[int] = Counter()
         self._lengths, self._boundaries, self._modes = (self.enter_context(spool()) for _ in range(3))
 
     def __enter__(self) -> Self:
@@ -182,6 +194,7 @@ class IndexBuilder(ExitStack):
             raise InputError("A sequence has 2**31 tokens or more, which an index cannot hold. Split that text.")
         self._lengths.write(lengths.astype(LENGTH).tobytes())
         self._sequences += len(lengths)
+        self._by_bits += Counter(dict(enumerate(np.bincount(np.frexp(lengths.astype(float))[1]).tolist())))
         self._tokens += int(lengths.sum(dtype=np.int64))
 
     def write_to(self, writer: storage.Writer) -> None:
@@ -199,5 +212,10 @@ class IndexBuilder(ExitStack):
 
     def summary(self, name: str) -> DatasetSummary:
         return DatasetSummary(
-            name=name, dtype=self.dtype.name, documents=self._documents, sequences=self._sequences, tokens=self._tokens
+            name=name,
+            dtype=self.dtype.name,
+            documents=self._documents,
+            sequences=self._sequences,
+            tokens=self._tokens,
+            histogram=length_histogram(self._by_bits),
         )

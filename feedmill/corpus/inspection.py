@@ -8,7 +8,7 @@ import numpy as np
 
 from feedmill import storage
 from feedmill.corpus.display import Decode, Shown, as_numbers, show
-from feedmill.corpus.indexed import DamagedDatasetError, DatasetSummary, Index, open_index
+from feedmill.corpus.indexed import DamagedDatasetError, DatasetSummary, Index, length_histogram, open_index
 from feedmill.corpus.tokenizer.files import absolute_if_path
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -21,7 +21,6 @@ class Inspection(DatasetSummary):
     empty_documents: int
     lengths: dict[str, float]
     """Of sequences, in tokens."""
-    histogram: dict[str, int]
     samples: list[Shown]
 
 
@@ -52,14 +51,10 @@ def _percentiles(counts: Counter[int]) -> dict[str, float]:
 
 
 def _histogram(counts: Counter[int]) -> dict[str, int]:
-    """By powers of two."""
     by_bits: Counter[int] = Counter()
     for length, times in counts.items():
         by_bits[length.bit_length()] += times
-    return {
-        f"{2**bits // 2}-{2**bits - 1}" if bits > 1 else str(bits): by_bits[bits]
-        for bits in range(min(by_bits, default=0), max(by_bits, default=-1) + 1)
-    }
+    return length_histogram(by_bits)
 
 
 def _count_empty_documents(index: Index) -> int:

@@ -41,7 +41,7 @@ class MergePlan:
 
     def explain(self) -> Iterator[tuple[str, int, str | None]]:
         """Each input with its size, and the reason why a run would copy it, or None."""
-        output = self.config.output
+        output = self.config.target
         manifest = None if self.config.force else output.read_manifest()
         if manifest is None or manifest.key != self.key:
             why: str | None = "the inputs changed" if manifest else "no earlier work is used"

@@ -33,7 +33,7 @@ def _merged_from(output: Output) -> dict[str, set[str]]:
 
 
 def _find_inputs(config: MergeConfig, warnings: list[str]) -> list[str]:
-    own, prefixes = _merged_from(config.output), list[str]()
+    own, prefixes = _merged_from(config.target), list[str]()
     for location in config.input:
         if not (found := find_datasets(location)):
             raise InputError(f"{location}: there is no .bin or .idx file here. Check input.")
@@ -77,7 +77,7 @@ def _refuse_uneven_keys(groups: dict[str, list[str]], keys: dict[str, str]) -> N
 
 
 def group_inputs(config: MergeConfig, warnings: list[str]) -> dict[str, list[str]]:
-    output, prefixes = config.output, _find_inputs(config, warnings)
+    output, prefixes = config.target, _find_inputs(config, warnings)
     keys = {f"{output.name}_{key}": key for key in config.merge_group_keys or []} or {output.name: ""}
     groups = {name: [prefix for prefix in prefixes if key in storage.name(prefix)] for name, key in keys.items()}
     if replaced := {*map(output.uri, groups), *_merged_from(output)}.intersection(prefixes):

@@ -67,7 +67,7 @@ def find_inputs(config: TokenizeConfig) -> Inputs:
 
 def find_tokenizer(config: TokenizeConfig, contents: dict[str, bytes] | None = None) -> ResolvedTokenizer:
     options = (config.tokenizer_source, config.engine, config.trust_remote_code)
-    tokenizer = resolve(config.tokenizer, config.output.work_folder, *options, contents)
+    tokenizer = resolve(config.tokenizer, config.target.work_folder, *options, contents)
     if not config.uses_prompt_template:
         return tokenizer
     template = load_template(config.prompt_type, config.prompt_type_path)
@@ -107,7 +107,7 @@ def settle_chat_data(config: TokenizeConfig, inputs: Inputs) -> TokenizeConfig:
 
 def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:
     """MindSpeed's trainers take every file that matches their pattern as one more key of the same samples."""
-    output = config.output
+    output = config.target
     ours = {
         f"{output.name}_{name}{suffix}" for name in [*handler.datasets, *handler.masks] for suffix in (".bin", ".idx")
     }
@@ -135,7 +135,7 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Inputs, tokenizer: Tokenizer
         **handler.recipe(),
     }
     work = make_plan(
-        Stage(folder=storage.join(config.output.work_folder, "subsets"), recipe=recipe),
+        Stage(folder=storage.join(config.target.work_folder, "subsets"), recipe=recipe),
         inputs.files,
         lambda file: _cut(config, handler.fields, file, config.subset_bytes),
         [handler.fields.names, config.subset_bytes, config.input_format, config.handler_name],

@@ -17,8 +17,8 @@ SPLITS = ("train", "test")
 CENSUS_NAMES = {"train": "train_data_path", "test": "test_data_path", "output": "output_path"}
 
 
-def output_at(folder: str, work_dir: str | None = None) -> Output:
-    return Output.in_folder(folder, OUTPUT_NAME, work_dir)
+def output_at(folder: str) -> Output:
+    return Output.in_folder(folder, OUTPUT_NAME)
 
 
 class RecordsConfig(RowJobConfig):
@@ -44,6 +44,8 @@ class RecordsConfig(RowJobConfig):
     """The seed of `shuffle`."""
     feature_map: Annotated[Text | None, NOT_IN_KEY] = None
     """An earlier feature map to start from: its file, or the output folder that holds it."""
+    map_history: Annotated[Text | None, NOT_IN_KEY] = None
+    """A folder with the one feature map that several outputs share. Each run extends it before it writes records."""
     map_mode: Annotated[Literal["auto", "fit", "extend", "frozen"], NOT_IN_KEY] = "auto"
     """`fit` numbers all values anew, `extend` keeps old ids, `frozen` adds none. `auto` extends if it can."""
     max_ids: Annotated[int | None, NOT_IN_KEY] = Field(None, ge=1)
@@ -64,14 +66,15 @@ class RecordsConfig(RowJobConfig):
                 raise ValueError(f"{key} is required.")
         if not (self.recipe or self.train_data_path):
             raise ValueError(f"recipe is required: a YAML file, or one of {', '.join(SHIPPED)}.")
-        if self.feature_map and self.map_mode == "fit":
-            raise ValueError("map_mode=fit would ignore feature_map. Remove one of them.")
+        for key in ("feature_map", "map_history"):
+            if getattr(self, key) and self.map_mode == "fit":
+                raise ValueError(f"map_mode=fit would ignore {key}. Remove one of them.")
         return self
 
     @property
     def target(self) -> Output:
         assert self.output, "the config is not resolved"
-        return output_at(self.output, self.work_dir)
+        return Output.in_folder(self.output, OUTPUT_NAME, self)
 
     def resolved(self) -> Self:
         train = [self.train_data_path] if self.train_data_path else self.train
@@ -83,6 +86,7 @@ class RecordsConfig(RowJobConfig):
             "test": test and list(map(storage.absolute, test)),
             "output": storage.absolute(self.output or self.output_path or ""),
             "feature_map": self.feature_map and storage.absolute(self.feature_map),
+            "map_history": self.map_history and storage.absolute(self.map_history),
         }
         return super().resolved().model_copy(update=paths | dict.fromkeys(CENSUS_NAMES.values()))
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from feedmill import storage
 from feedmill.errors import InputError, NotReadyError, import_extra
+from feedmill.latest import follow_latest
 from feedmill.records.config import output_at
 from feedmill.records.publish import RecordsReport
 from feedmill.records.reading import read_payloads
@@ -13,7 +14,7 @@ ROWS_PARSED_AT_ONCE = 1024
 
 def load(folder: str, split: str) -> Any:
     tf = import_extra("tensorflow", "tensorflow", "load_dataset")
-    output = output_at(storage.absolute(folder))
+    output = output_at(follow_latest(storage.absolute(folder)))
     if storage.stat(output.journal_uri):
         raise NotReadyError(f"{output.folder} is only half published. Run feedmill records again to finish it.")
     if (manifest := output.read_manifest()) is None:

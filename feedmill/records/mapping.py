@@ -12,9 +12,10 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from feedmill import progress, storage
+from feedmill import locks, progress, storage
 from feedmill.errors import ConfigError, InputError
 from feedmill.hashing import content_hasher, hash_blocks
+from feedmill.outputs import HIDDEN_FOLDER
 from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.records import numbering
 from feedmill.records.cells import Array
@@ -34,7 +35,8 @@ class Mapping:
     map_receipt: Receipt
     ids: list[Receipt]
     """For each chunk."""
-    new_ids: int
+    new_ids: dict[str, int]
+    """By column."""
     cells_without_own_id: dict[str, int]
     """By column: the cells that went to an unknown id or a hash bucket."""
     is_unchanged: bool
@@ -63,8 +65,16 @@ def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
     """The map whose ids must stay."""
     if config.map_mode == "fit":
         return None
-    own_uri = config.target.uri(MAP_FILE)
+    published_uri, own_uri = (
+        config.target.uri(MAP_FILE),
+        storage.join(config.map_history or config.target.folder, MAP_FILE),
+    )
     own = _read_map(own_uri, recipe) if storage.stat(own_uri) else None
+    if own_uri != published_uri and storage.stat(published_uri):
+        published = _read_map(published_uri, recipe)
+        if own and not own.contains(published):
+            raise ConfigError(f"{published_uri} has ids that {own_uri} lacks. Choose another output.")
+        own = own or published
     if config.feature_map and locate(config.feature_map) != own_uri:
         named = _read_map(locate(config.feature_map), recipe)
         if own is None or named.contains(own):
@@ -128,7 +138,7 @@ def _look_up(
         yield from by_chunk
 
 
-def build_mapping(
+def _build_mapping(
     config: RecordsConfig, recipe: Recipe, train: list[StoredChunk], test: list[StoredChunk], stage: Stage
 ) -> Mapping:
     old, fitted = earlier_map(config, recipe), train + test if recipe.fit_on == "all" else train
@@ -139,9 +149,8 @@ def build_mapping(
         feature_map = numbering.extend(old, recipe, numbering.count_values(fitted, recipe), config.max_ids)
     else:
         feature_map = old
-    new_ids = sum(
-        slot.values - (old.layout.slots[name].values if old else 0) for name, slot in feature_map.layout.slots.items()
-    )
+    slots = feature_map.layout.slots.items()
+    new_ids = {slot.column: slot.values - (old.layout.slots[name].values if old else 0) for name, slot in slots}
     late = sum(int(np.sum(entries["is_hashed"])) for entries in feature_map.entries.values() if len(entries))
     warnings = [f"{late:,} values came after max_ids was reached, and share hashed ids."] if late else []
     if mode == "fit" and storage.stat(config.target.uri(MAP_FILE)):
@@ -154,3 +163,19 @@ def build_mapping(
     map_receipt = _store(stage, feature_map.to_bytes(), config.force)
     is_unchanged = old is not None and old.layout == feature_map.layout
     return Mapping(mode, feature_map.layout, map_receipt, ids, new_ids, dict(+unowned), is_unchanged, warnings)
+
+
+def build_mapping(
+    config: RecordsConfig, recipe: Recipe, train: list[StoredChunk], test: list[StoredChunk], stage: Stage
+) -> Mapping:
+    """A history's new head is stored before any record uses it, so that no crash lets two runs give out one id."""
+    if not (history := config.map_history):
+        return _build_mapping(config, recipe, train, test, stage)
+    hidden = storage.join(history, HIDDEN_FOLDER)
+    with locks.held(storage.join(hidden, "map-lock"), history, waits=True) as lock:
+        mapping = _build_mapping(config, recipe, train, test, stage)
+        head, uri = stage.read_bytes(mapping.map_receipt, DATA_ROLE), storage.join(history, MAP_FILE)
+        if head != storage.read_if_present(uri):
+            lock.check()
+            storage.write_bytes(uri, head, scratch_folder=hidden)
+    return mapping

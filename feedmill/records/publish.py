@@ -36,6 +36,7 @@ class SlotReport(Model):
     offset: int
     size: int
     values: int
+    new_ids: int = 0
 
 
 class MapReport(Model):
@@ -79,8 +80,11 @@ def _describe_map(plan: WritePlan) -> MapReport:
     return MapReport(
         mode=mapping.mode,
         table_size=mapping.layout.table_size,
-        new_ids=mapping.new_ids,
-        slots=[SlotReport(**slot.model_dump(include=fields)) for slot in mapping.layout.slots.values()],
+        new_ids=sum(mapping.new_ids.values()),
+        slots=[
+            SlotReport(**slot.model_dump(include=fields), new_ids=mapping.new_ids[slot.column])
+            for slot in mapping.layout.slots.values()
+        ],
         cells_without_own_id=mapping.cells_without_own_id,
     )
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from feedmill import storage
 from feedmill.inputs import name_some
 from feedmill.records.config import SPLITS
-from feedmill.summaries import Summary, count
+from feedmill.summaries import Bar, Chart, Summary, count
 
 if TYPE_CHECKING:
     from feedmill.records.publish import RecordsReport
@@ -25,4 +25,11 @@ def summarize(report: "RecordsReport") -> Summary:
     if unowned := [f"{name} {cells:,}" for name, cells in feature_map.cells_without_own_id.items()]:
         lines.append(f"Cells with an unknown or hashed id: {name_some(unowned)}.")
     lines += [f"{name.replace('_', ' ').capitalize()}: {number:,}." for name, number in report.counts.items()]
-    return Summary(lines)
+    slots = sorted(feature_map.slots, key=lambda slot: -slot.size)
+    sizes = [Bar(slot.column, [slot.values, max(slot.size - slot.values, 0)], f"{slot.size:,}") for slot in slots]
+    charts = [
+        Chart("Slot sizes", sizes, ["Values", "Reserved or free"]),
+        Chart.of_counts("New ids", {slot.column: slot.new_ids for slot in slots if slot.new_ids}),
+        Chart.of_counts("Cells with an unknown or hashed id", feature_map.cells_without_own_id),
+    ]
+    return Summary(lines, charts=charts)

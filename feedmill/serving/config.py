@@ -22,7 +22,7 @@ class ServingConfig(ProfileJobConfig):
 
     @property
     def target(self) -> Output:
-        return Output.in_folder(self.output, "serving", self.work_dir)
+        return Output.in_folder(self.output, "serving", self)
 
     def resolved(self) -> Self:
         return super().resolved().model_copy(update={"baseline": self.baseline and storage.absolute(self.baseline)})

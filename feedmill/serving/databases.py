@@ -1,10 +1,11 @@
-"""Reading a profile's SQLite file, from a copy: SQLite writes beside whatever it opens."""
+"""Reading a profile's SQLite file, without changing it or its folder."""
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from feedmill import storage
 from feedmill.bundles import BundleReader
 from feedmill.errors import InputError, NotReadyError
+from feedmill.receipts import WorkFiles
 from feedmill.serving.folders import WAL_SUFFIX
 from feedmill.serving.payloads import Parse, parse_json, parse_message
 
@@ -92,17 +94,29 @@ class Database:
 
 
 @contextmanager
-def open_copy(reader: BundleReader, name: str, scratch_folder: str) -> Iterator[Database]:
+def _readable_place(reader: BundleReader, name: str, work: WorkFiles) -> Iterator[str]:
+    """SQLite writes beside whatever it opens, unless that is immutable, and then it ignores a -wal file."""
+    files = reader.bundle.files
+    if storage.is_local(files[name].uri) and name + WAL_SUFFIX not in files:
+        reader.hash(name)
+        yield f"{Path(files[name].uri).as_uri()}?immutable=1"
+        return
+    with work.scratch_folder() as folder:
+        for part in filter(files.__contains__, (name, name + WAL_SUFFIX)):
+            with storage.backend(folder), Path(folder, part).open("wb") as file:
+                file.writelines(reader.blocks(part))
+        yield Path(folder, name).as_uri()
+
+
+@contextmanager
+def open_database(reader: BundleReader, name: str, work: WorkFiles) -> Iterator[Database]:
     """With the rows that lie only in its -wal file."""
-    files, copy = reader.bundle.files, storage.join(scratch_folder, name)
+    files = reader.bundle.files
     if name not in files:
         raise InputError(f"{files[name + WAL_SUFFIX].uri} has no database beside it. Copy that too.")
-    for suffix in (suffix for suffix in ("", WAL_SUFFIX) if name + suffix in files):
-        with storage.backend(copy), open(copy + suffix, "wb") as file:
-            file.writelines(reader.blocks(name + suffix))
     uri = files[name].uri
     try:
-        with closing(sqlite3.connect(copy)) as connection:
+        with _readable_place(reader, name, work) as place, closing(sqlite3.connect(place, uri=True)) as connection:
             connection.text_factory = bytes
             # Without this lock, WAL mode needs shared memory, which a network disk may not offer.
             connection.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF")
@@ -113,6 +127,4 @@ def open_copy(reader: BundleReader, name: str, scratch_folder: str) -> Iterator[
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode & 0xFF in _OF_THE_FILE:
             raise InputError(f"{uri} cannot be read ({error}). Copy it again, with any -wal file.") from error
-        raise NotReadyError(
-            f"{uri}: its copy in {scratch_folder} cannot be read ({error}). Check that disk."
-        ) from error
+        raise NotReadyError(f"{uri} cannot be read ({error}). Check its disk and the work folder's.") from error

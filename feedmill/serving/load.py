@@ -19,7 +19,7 @@ from feedmill.manifest import Rows, add_counts
 from feedmill.receipts import Tally, WorkFiles
 from feedmill.serving import msprof
 from feedmill.serving.chunks import write_chunks
-from feedmill.serving.databases import RawRows, open_copy
+from feedmill.serving.databases import RawRows, open_database
 from feedmill.serving.folders import DATABASE, MSPROF_DATABASE, is_msprof, trace_names
 from feedmill.serving.payloads import LOGICAL_PID, LOGICAL_TIMES, Codes, as_text, to_columns
 from feedmill.summaries import count
@@ -115,12 +115,12 @@ class _Loader:
 
 def _raw_rows(reader: BundleReader, files: WorkFiles, loader: _Loader) -> Generator[RawRows, None, None]:
     if not is_msprof(reader.bundle):
-        with files.scratch_folder() as folder, open_copy(reader, DATABASE, folder) as database:
+        with open_database(reader, DATABASE, files) as database:
             loader.meta = database.meta()
             yield from database.rows()
     elif MSPROF_DATABASE in reader.bundle.files:
         loader.meta = {"hostname": msprof.read_info(reader, "info.json").text("hostname")}
-        with files.scratch_folder() as folder, open_copy(reader, MSPROF_DATABASE, folder) as database:
+        with open_database(reader, MSPROF_DATABASE, files) as database:
             yield from msprof.read_rows(reader, database, loader.dropped)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ NUMBERS = (
 )
 TEXTS = ("name", "domain", "status", "scope#QueueName", "batch_type", "from", "to")
 BATCH_FIGURES = ("prefill_size", "decode_size", "prefill_tokens", "decode_tokens", "tokens", "first_step_share")
+PREFILL, DECODE = 0, 1
 
 _WANTED = frozenset(NUMBERS + TEXTS)
 _rid_of = itemgetter("rid")
@@ -99,20 +101,26 @@ def _read_ids(value: Any, codes: Codes) -> tuple[list[int], list[Attributes] | N
 
 def _batch_figures(items: list[Attributes]) -> tuple[float, ...]:
     """In the order of `BATCH_FIGURES`. NaN, for what an item does not say, spreads to the sums."""
-    sizes, tokens, steps, first_steps = [0, 0, 0], [0.0, 0.0, 0.0], 0, 0
-    for item in items:
-        step, kind = item.get("iter"), item.get("type")
-        if step is not None:
-            steps, first_steps = steps + 1, first_steps + (step == 0)
-        phase = (0 if kind == 0 else 1 if kind == 1 else 2) if kind is not None or step is None else step != 0
-        sizes[phase] += 1
-        scheduled = item.get("num_scheduled_tokens", item.get("num_scheduled_tokens="))
-        tokens[phase] += scheduled if type(scheduled) is int else _as_number(scheduled)
-    if sizes[2] == len(items):
-        return *[math.nan] * 4, tokens[2], first_steps / steps if steps else math.nan
-    total = sum(tokens)
-    by_phase = [math.nan] * 2 if math.isnan(total) else tokens[:2]
-    return *sizes[:2], *by_phase, total, first_steps / steps if steps else math.nan
+    steps, kinds = [item.get("iter") for item in items], [item.get("type") for item in items]
+    if None in kinds:
+        kinds = [
+            int(step != 0) if kind is None and step is not None else kind
+            for kind, step in zip(kinds, steps, strict=True)
+        ]
+    key = "num_scheduled_tokens" if "num_scheduled_tokens" in items[0] else "num_scheduled_tokens="
+    tokens: list[Any] = [item.get(key) for item in items]
+    try:
+        total = float(sum(tokens))
+    except TypeError:
+        total = sum(tokens := list(map(_as_number, tokens)))
+    sizes, known_steps = [kinds.count(PREFILL), kinds.count(DECODE)], len(steps) - steps.count(None)
+    first_step_share = steps.count(0) / known_steps if known_steps else math.nan
+    if not any(sizes) or math.isnan(total):
+        return *(sizes if any(sizes) else [math.nan] * 2), math.nan, math.nan, total, first_step_share
+    if sizes[DECODE] == len(items):
+        return *sizes, 0, total, total, first_step_share
+    by_phase = (sum(n for n, kind in zip(tokens, kinds, strict=True) if kind == phase) for phase in (PREFILL, DECODE))
+    return *sizes, *by_phase, total, first_step_share
 
 
 def _sparse(values: dict[int, Any], rows: int, kind: Any) -> Any:
@@ -124,7 +132,7 @@ def _sparse(values: dict[int, Any], rows: int, kind: Any) -> Any:
 def to_columns(texts: Sequence[bytes], parse: Parse, codes: Codes) -> dict[str, Any]:
     """`attributes` is null where a text cannot be parsed, and `ids` where it has no `rid`."""
     rendered: list[bytes | None] = [None] * len(texts)
-    ids, ends, lacks_ids = list[int](), [0], np.ones(len(texts), bool)
+    ids, ends, lacks_ids = array("i"), [0], [True] * len(texts)
     wanted: dict[str, dict[int, Any]] = defaultdict(dict)
     items_by_row, figures = {}, np.full((len(texts), len(BATCH_FIGURES)), np.nan)
     for row, attributes in enumerate(map(parse, texts)):
@@ -141,14 +149,14 @@ def to_columns(texts: Sequence[bytes], parse: Parse, codes: Codes) -> dict[str, 
             except (RecursionError, orjson.JSONEncodeError):  # nested hundreds deep
                 rendered[row] = None
             else:
-                ids += own
+                ids.fromlist(own)
                 lacks_ids[row] = value is None
                 for key in _WANTED.intersection(attributes):
                     wanted[key][row] = attributes[key]
         ends.append(len(ids))
     columns = {
         "attributes": pa.array(rendered, pa.large_binary()),
-        "ids": pa.LargeListArray.from_arrays(ends, np.array(ids, np.int32), mask=pa.array(lacks_ids)),
+        "ids": pa.LargeListArray.from_arrays(ends, np.asarray(ids), mask=pa.array(lacks_ids, pa.bool_())),
         "items": _sparse(items_by_row, len(texts), pa.large_list(pa.large_binary())),
         **dict(zip(BATCH_FIGURES, figures.T, strict=True)),
     }

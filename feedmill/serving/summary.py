@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from feedmill.config import Model
 from feedmill.manifest import Report
 from feedmill.serving.figures import Figures, SlowRequest
-from feedmill.summaries import Summary, Table, count, duration
+from feedmill.summaries import Bar, Chart, Summary, Table, count, duration
 
 LATENCIES = {
     "first_token": "Time to first token",
@@ -99,6 +99,19 @@ def _slow_row(request: SlowRequest) -> list[str]:
     ]
 
 
+def _charts(report: ServingReport) -> Iterator[Chart]:
+    for key, spread in report.figures.latencies_ms.items():
+        earlier = report.baseline and report.baseline.latencies_ms.get(key)
+        sides = {"": spread} | ({", baseline": earlier} if earlier else {})
+        times = {at + side: getattr(each, at) for at in (*PERCENTILES, "max") for side, each in sides.items()}
+        yield Chart(LATENCIES[key], [Bar(label, [time], _time(time)) for label, time in times.items()])
+    slowest = [
+        Bar(each.rid, [each.prefill_ms or 0, each.queue_wait_ms or 0, each.decode_ms or 0], _time(each.total_ms))
+        for each in report.figures.slowest
+    ]
+    yield Chart("Where the slowest requests' time went", slowest, ["Prefill", "Queued", "Decode"])
+
+
 def summarize(report: ServingReport) -> Summary:
     latencies = [
         [LATENCIES[key], f"{spread.count:,}", *(_time(getattr(spread, at)) for at in (*PERCENTILES, "max"))]
@@ -119,4 +132,4 @@ def summarize(report: ServingReport) -> Summary:
         Table("Slower than the baseline", ["", "Before", "Now", "Change"], slower),
         Table("Slowest requests", slow_header, list(map(_slow_row, report.figures.slowest))),
     ]
-    return Summary(list(_lines(report)), tables)
+    return Summary(list(_lines(report)), tables, list(_charts(report)))

@@ -13,12 +13,24 @@ from feedmill.errors import MissingFileError
 from feedmill.hashing import Hasher
 from feedmill.storage import local
 from feedmill.storage.base import Backend, FileInfo, Listing, Ticket
-from feedmill.storage.paths import absolute, is_local, is_s3, join, name, parent, real
+from feedmill.storage.paths import absolute, is_local, is_s3, join, name, parent, real, starting_from
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-__all__ = ["FileInfo", "Listing", "Ticket", "absolute", "is_local", "is_s3", "join", "name", "parent", "real"]
+__all__ = [
+    "FileInfo",
+    "Listing",
+    "Ticket",
+    "absolute",
+    "is_local",
+    "is_s3",
+    "join",
+    "name",
+    "parent",
+    "real",
+    "starting_from",
+]
 
 Write = Callable[[bytes | memoryview], object]
 

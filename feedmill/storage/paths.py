@@ -1,8 +1,23 @@
 """URIs: absolute local paths and `s3://bucket/key`, as plain strings."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from feedmill.errors import ConfigError
+
+_start: ContextVar[str | None] = ContextVar("start", default=None)
+
+
+@contextmanager
+def starting_from(folder: str) -> Iterator[None]:
+    """In this block, relative paths start from `folder` and not from the working directory."""
+    token = _start.set(folder)
+    try:
+        yield
+    finally:
+        _start.reset(token)
 
 
 def is_s3(uri: str) -> bool:
@@ -17,7 +32,12 @@ def absolute(path: str, is_any_scheme: bool = False) -> str:
     """The one spelling of a user's path, with no closing slash. Schemes other than S3 can only be read."""
     scheme, separator, rest = path.removeprefix("file://").partition("://")
     if not separator:
-        expanded = os.path.expanduser(scheme)
+        expanded, start = os.path.expanduser(scheme), _start.get()
+        if start and not os.path.isabs(expanded):
+            start_scheme, separator, start = start.rpartition("://")
+            expanded = os.path.join(start, expanded)
+            if separator:
+                return f"{start_scheme}://{os.path.normpath(expanded)}"
         # After a link, ".." is the parent of the link's target, which only the file system knows.
         before, dots, after = f"{expanded}/".rpartition("../")
         return os.path.abspath(os.path.join(os.path.realpath(before + dots), after) if dots else expanded)

@@ -17,4 +17,4 @@ class TasklogsConfig(ProfileJobConfig):
 
     @property
     def target(self) -> Output:
-        return Output.in_folder(self.output, "tasklogs", self.work_dir)
+        return Output.in_folder(self.output, "tasklogs", self)

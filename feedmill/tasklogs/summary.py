@@ -3,12 +3,12 @@
 from datetime import UTC, datetime
 
 from feedmill.manifest import Report
-from feedmill.summaries import Summary, Table, count, duration
+from feedmill.summaries import Bar, Chart, Summary, Table, count, duration
 from feedmill.tasklogs.facts import DeviceFacts, OpenTask
 from feedmill.tasklogs.kernels import Kernel
 from feedmill.tasklogs.lines import title_of
 
-SHOWN_ROWS, SHOWN_OPEN_TASKS = 10, 5
+SHOWN_ROWS, SHOWN_BARS, SHOWN_OPEN_TASKS = 10, 32, 5
 
 
 class DeviceReport(DeviceFacts):
@@ -62,6 +62,18 @@ def summarize(report: TasklogsReport) -> Summary:
         [device.name, str(use.stream_id), f"{use.tasks:,}", *map(duration, (use.busy_ns, use.waiting_ns, use.idle_ns))]
         for use, device in uses[:SHOWN_ROWS]
     ]
+    kernel_bars = [
+        Bar(title_of((each.kernel_name, each.kernel_type)), [each.total_ns], duration(each.total_ns))
+        for each in report.kernels
+    ]
+    stream_bars = [
+        Bar(
+            f"{device.name}, {use.stream_id}",
+            [use.busy_ns - use.waiting_ns, use.waiting_ns, use.idle_ns],
+            duration(use.busy_ns + use.idle_ns),
+        )
+        for use, device in uses[:SHOWN_BARS]
+    ]
     return Summary(
         lines,
         [
@@ -70,4 +82,5 @@ def summarize(report: TasklogsReport) -> Summary:
             ),
             Table("Busiest streams", ["Device", "Stream", "Tasks", "Busy", "Of it waiting", "Idle"], streams),
         ],
+        [Chart("Kernel time", kernel_bars), Chart("Stream use", stream_bars, ["Working", "Waiting", "Idle"])],
     )

@@ -62,7 +62,7 @@ def tokenize(**settings):
     """The flow's steps as plain calls."""
     config = config_of(**settings)
     inputs = find_inputs(config)
-    with Publisher(config.output, "tokenize") as publisher:
+    with Publisher(config.target, "tokenize") as publisher:
         plan = plan_tokenizing(config, inputs, find_tokenizer(config).store())
         work = plan.work
         results = (complete_subset(work.stage, subset, plan.build, work.may_reuse) for subset in work.subsets)
@@ -71,7 +71,7 @@ def tokenize(**settings):
 
 def merge(**settings):
     config = MergeConfig.parse({"output_prefix": "out/all"} | settings).resolved()
-    with Publisher(config.output, "merge") as publisher:
+    with Publisher(config.target, "merge") as publisher:
         return publish_merge(plan_merge(config), publisher)[0]
 
 

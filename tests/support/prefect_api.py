@@ -6,14 +6,32 @@ FINAL = {"COMPLETED", "FAILED", "CRASHED", "CANCELLED"}
 
 
 class PrefectApi:
-    def __init__(self, url):
-        self.client = httpx.Client(base_url=url, timeout=60)
+    def __init__(self, url, auth=None):
+        self.client = httpx.Client(base_url=url, timeout=60, auth=auth)
 
     def post(self, path, body):
         return self.client.post(path, json=body).raise_for_status().json()
 
     def last_run(self):
         return self.post("/flow_runs/filter", {"sort": "EXPECTED_START_TIME_DESC", "limit": 1})[0]
+
+    def runs(self, flow):
+        """Those that have begun, the earliest first."""
+        begun = {"start_time": {"is_null_": False}}
+        return self.post(
+            "/flow_runs/filter", {"flows": {"name": {"any_": [flow]}}, "flow_runs": begun, "sort": "START_TIME_ASC"}
+        )
+
+    def ended(self, run_id, seconds=120):
+        def read():
+            run = self.client.get(f"/flow_runs/{run_id}").json()
+            return run if run["state_type"] in FINAL else None
+
+        return wait_for(read, seconds, every=0.5)
+
+    def artifacts(self, run, kind="markdown"):
+        found = self.post("/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}})
+        return [artifact["data"] for artifact in found if artifact["type"] == kind]
 
     def tasks(self, name, count):
         """The last flow run's tasks of this name, once `count` have ended: their states arrive after the fact."""

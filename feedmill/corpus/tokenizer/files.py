@@ -18,8 +18,8 @@ LARGEST_FILE_BYTES = 2**28
 
 def absolute_if_path(name: str) -> str:
     """A hub name stays as it is."""
-    is_path = name.startswith((".", "/", "~")) or "://" in name or name.count("/") > 1 or os.path.exists(name)
-    return storage.absolute(name) if is_path else name
+    is_path = name.startswith((".", "/", "~")) or "://" in name or name.count("/") > 1
+    return storage.absolute(name) if is_path or os.path.exists(storage.absolute(name)) else name
 
 
 def read_files(folder: str) -> dict[str, bytes]:

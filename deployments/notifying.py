@@ -1,0 +1,56 @@
+"""`feedmill notify`: a confirmed hand-over of a dump to the deployment `dump`. An event could get lost."""
+
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+from prefect.client.orchestration import get_client
+from prefect.exceptions import ObjectNotFound
+
+from feedmill.deployments.server import running_server
+from feedmill.errors import FeedmillError, NotReadyError, first_line
+from feedmill.hashing import key_of
+from feedmill.plans.config import Plan
+from feedmill.plans.dumps import Sighting, config_for
+
+
+@dataclass(frozen=True)
+class Notified:
+    flow_run_id: str
+    state: str
+
+
+def _look(parameters: dict[str, Any], plan: str | None) -> tuple[str | None, bool]:
+    """The dump's identity, and whether it has a result, as far as this host can see them."""
+    try:
+        loaded = Plan.load(plan) if plan else None
+    except FeedmillError:
+        return None, False
+    config = config_for(parameters["path"], parameters["step"], loaded, parameters["settings"])
+    with suppress(FeedmillError):
+        sighting = Sighting.now(config)
+        return sighting.identity, bool(sighting.result())
+    return None, False
+
+
+def notify(path: str, step: int | None, settings: dict[str, Any], name: str) -> Notified:
+    """The same notice gives the same run, unless that has ended and left no result."""
+    parameters = {"path": path, "step": step, "settings": settings}
+    with running_server(), get_client(sync_client=True) as client:
+        try:
+            deployment = client.read_deployment_by_name(f"dump/{name}")
+            identity, has_result = _look(parameters, deployment.parameters.get("plan"))
+            key = uuid.uuid4().hex if settings.get("force") else key_of(parameters, identity, name)
+            while True:
+                run = client.create_flow_run_from_deployment(deployment.id, parameters=parameters, idempotency_key=key)
+                if not (run.state and run.state.is_final()) or has_result:
+                    return Notified(str(run.id), str(run.state_name))
+                key = key_of(str(run.id))
+        except ObjectNotFound:
+            raise NotReadyError(
+                f"The server has no deployment dump/{name}. Start feedmill up, or set --name."
+            ) from None
+        except httpx.HTTPError as error:
+            raise NotReadyError(f"The server did not confirm the run ({first_line(error)}). Notify again.") from error

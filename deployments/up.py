@@ -1,0 +1,44 @@
+"""`feedmill up`: a server, the deployments, and a runner that serves them."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+import httpx
+from prefect.runner import Runner
+from prefect.schedules import Cron
+from prefect.settings import get_current_settings
+from prefect.types.entrypoint import EntrypointType
+
+from feedmill.deployments.server import lasting_server, without_credentials
+from feedmill.deployments.specs import Spec
+from feedmill.errors import NotReadyError, first_line
+
+POLL_SECONDS = 3
+
+
+def _deployment(spec: Spec) -> Any:
+    schedules = [Cron(each["cron"], **{key: each[key] for key in each if key != "cron"}) for each in spec["schedules"]]
+    return resolve_name(spec["entrypoint"]).to_deployment(
+        spec["name"], parameters=spec["parameters"], schedules=schedules, entrypoint_type=EntrypointType.MODULE_PATH
+    )
+
+
+def serve(specs: list[Spec], port: int, announce: Callable[[str], None]) -> None:
+    """Until Ctrl-C or SIGTERM, which cancel the runs under way. `announce` gets the UI's address."""
+    with lasting_server(port):
+        # Schedules stay on, so that a night which falls into a restart runs late and is not lost.
+        runner = Runner("feedmill", query_seconds=POLL_SECONDS, prefetch_seconds=0, pause_on_shutdown=False)
+        for spec in specs:
+            runner.add_deployment(_deployment(spec))
+        signal.signal(signal.SIGINT, runner.handle_sigterm)
+        announce(without_credentials(str(get_current_settings().api.url)).removesuffix("/").removesuffix("/api"))
+        try:
+            asyncio.run(runner.start())
+        except (ExceptionGroup, RuntimeError, httpx.HTTPError) as error:
+            cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+            raise NotReadyError(
+                f"Serving has stopped ({first_line(cause)}). Check the server, and start again."
+            ) from error

@@ -1,0 +1,159 @@
+"""A plan's file."""
+
+import datetime
+import graphlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+
+from feedmill import storage
+from feedmill.catalog import JOBS
+from feedmill.checkpoints.config import CheckpointConfig
+from feedmill.config import FileName, JobConfig, Settings, Text, Texts, nearest
+from feedmill.errors import ConfigError
+from feedmill.outputs import HIDDEN_FOLDER
+from feedmill.plans.placeholders import fill
+from feedmill.yaml_text import load_yaml
+
+CHOSEN_BY_THE_PLAN = ("output", "output_prefix", "output_path", "map_history", "work_name")
+
+
+def _check_time_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (LookupError, ValueError, OSError):
+        raise ValueError(f"{name} is no time zone. Write one such as UTC or Asia/Shanghai") from None
+    return name
+
+
+def _refuse_chosen_keys(values: dict[str, Any]) -> dict[str, Any]:
+    values = {key.replace("-", "_"): value for key, value in values.items()}
+    if chosen := [key for key in CHOSEN_BY_THE_PLAN if key in values]:
+        raise ValueError(f"the plan chooses {chosen[0]}. Remove it")
+    return values
+
+
+Keys = Annotated[dict[str, Any], AfterValidator(_refuse_chosen_keys)]
+
+
+class PlannedJob(Settings):
+    job: Literal["tokenize", "merge", "records", "checkpoint", "tasklogs", "serving"]
+    """The command that this job runs."""
+    config: Keys
+    """That command's keys, without its output."""
+    needs: Texts = []
+    """The jobs that must succeed first. `{needs.NAME}` is the folder that one has written this night."""
+    wait_for: Texts = []
+    """Files that must exist first, such as `logs/{date}/_SUCCESS`."""
+    timeout_minutes: float = Field(60, ge=0, le=10**6)
+    """How long to wait for those files before the job fails."""
+    keep: int | None = Field(None, ge=1)
+    """This job's own `keep`."""
+
+
+class Watch(Settings):
+    config: Keys
+    """The keys of `checkpoint`, without its output. `test` is the folder or bucket that is swept."""
+    cron: Text = "*/5 * * * *"
+    """When it is swept."""
+
+
+class Plan(Settings):
+    output: Text
+    """The folder that gets a folder for each job and each watch."""
+    cron: Text | None = None
+    """When the jobs run, such as `0 2 * * *`. Without it, they run only when asked to."""
+    timezone: Annotated[Text, AfterValidator(_check_time_zone)] = "UTC"
+    """Of the schedules, and of a night's date."""
+    keep: int | None = Field(None, ge=1)
+    """How many successful nights of each job stay. By default all."""
+    jobs: dict[FileName, PlannedJob] = {}
+    """By name."""
+    watch: dict[FileName, Watch] = {}
+    """By name, the places where embedding dumps appear."""
+
+    _uri: str = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if not (self.jobs or self.watch):
+            raise ValueError("A plan needs jobs or watch.")
+        if both := self.jobs.keys() & self.watch:
+            raise ValueError(f"{min(both)} is both a job and a watch. Rename one.")
+        for name, need in ((name, need) for name, job in self.jobs.items() for need in job.needs):
+            if need not in self.jobs:
+                raise ValueError(f"{name} needs {need}, which is no job.{nearest(need, list(self.jobs))}")
+        try:
+            graphlib.TopologicalSorter({name: job.needs for name, job in self.jobs.items()}).prepare()
+        except graphlib.CycleError as error:
+            raise ValueError(f"These jobs need each other: {', '.join(error.args[1][1:])}.") from None
+        return self
+
+    @classmethod
+    def load(cls, path: str) -> Self:
+        """It refuses now what any night would refuse in the jobs' keys."""
+        data = storage.read_bytes(uri := storage.absolute(path))
+        if not isinstance(values := load_yaml(data, uri), dict):
+            raise ConfigError(f"{uri} is not a plan: it must hold lines of the form `key: value`.")
+        with _errors_in(uri):
+            plan = cls.parse(values)
+        plan._uri = uri
+        for name, job in plan.jobs.items():
+            for key in filter(JOBS[job.job].config.is_free_form, values["jobs"][name]["config"]):
+                job.config[key.replace("-", "_")] = load_yaml(data, uri, guess_types=True)["jobs"][name]["config"][key]
+            needs = {need: plan.folder_of(need) for need in job.needs}
+            plan.job_config(name, plan.date_at(), plan.folder_of(name), needs)
+            plan.markers(name, plan.date_at())
+        for name in plan.watch:
+            plan.watch_config(name, {})
+        return plan
+
+    @property
+    def uri(self) -> str:
+        return self._uri
+
+    @contextmanager
+    def _reading(self, entry: str) -> Iterator[None]:
+        with _errors_in(f"{self.uri}, {entry}"), storage.starting_from(storage.parent(self.uri)):
+            yield
+
+    def date_at(self, time: datetime.datetime | None = None) -> datetime.date:
+        return (time or datetime.datetime.now(datetime.UTC)).astimezone(ZoneInfo(self.timezone)).date()
+
+    def folder_of(self, name: str) -> str:
+        with self._reading("output"):
+            if "{" in self.output:
+                raise ConfigError("each night gets a dated folder in it anyway. Remove the placeholder.")
+            return storage.join(storage.absolute(self.output), name)
+
+    def job_config(self, name: str, date: datetime.date, folder: str, needs: Mapping[str, str]) -> JobConfig:
+        planned, own = self.jobs[name], self.folder_of(name)
+        job, values = JOBS[planned.job], {"work_dir": storage.join(own, HIDDEN_FOLDER), "work_name": f"{name}-work"}
+        with self._reading(f"job {name}"):
+            values |= {key: fill(value, date, needs) for key, value in planned.config.items()}
+            values |= {"map_history": own} if "map_history" in job.config.model_fields else {}
+            return job.config.parse(values | job.output_settings(folder, name)).resolved()
+
+    def markers(self, name: str, date: datetime.date) -> list[str]:
+        with self._reading(f"job {name}"):
+            return list(map(storage.absolute, fill(self.jobs[name].wait_for, date, {})))
+
+    def watch_config(self, name: str, changes: dict[str, Any]) -> CheckpointConfig:
+        if name not in self.watch:
+            raise ConfigError(f"{self.uri} has no watch {name}.{nearest(name, list(self.watch))}")
+        with self._reading(f"watch {name}"):
+            if "{date" in str(self.watch[name].config):
+                raise ConfigError("a watch has no date. Name the folder that holds the dumps.")
+            values = self.watch[name].config | {"output": self.folder_of(name)}
+            return CheckpointConfig.parse(values | changes).resolved()
+
+
+@contextmanager
+def _errors_in(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None

@@ -1,0 +1,184 @@
+"""`feedmill up` with a server of its own and authentication on: schedules, notices, the UI and a work pool."""
+
+import datetime
+import json
+import queue
+import re
+import signal
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import httpx
+import pytest
+
+from support import PROJECT, cli, settle, wait_for
+from support.checkpoints import write_table
+from support.files import put
+from support.plans import CLICKS, Served, ids, latest, write_day, write_plan
+
+pytestmark = pytest.mark.served
+
+PASSWORD = "s3cr3t-of-the-tests"
+WATCH = {"test": "dumps", "golden": "golden", "ready": "marker"}
+PREFECT = [sys.executable, "-m", "prefect", "--no-prompt"]
+NEVER = "0 0 1 1 *"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """One home for all, so that its database is migrated once."""
+    return Served(tmp_path_factory.mktemp("served"), f"admin:{PASSWORD}")
+
+
+def save(served, step, keys=(1, 2)):
+    for side, own in (("golden", (1, 2)), ("dumps", keys)):
+        write_table(f"{served.folder}/{side}/sparse-model-{step}/users", list(own))
+        put(f"{served.folder}/{side}/sparse-model-{step}/_SUCCESS", b"")
+    settle()
+
+
+def first_run(served, flow):
+    return served.api.ended(wait_for(lambda: served.api.runs(flow), 150, every=1)[0]["id"])
+
+
+def assert_no_secret(served):
+    stored = [path.read_bytes() for path in served.folder.rglob("*") if path.is_file()]
+    assert any(b"feedmill.flows" in data for data in stored)
+    assert not any(secret in data for data in stored for secret in (PASSWORD.encode(), b"test-secret"))
+
+
+def test_schedules_fire_by_themselves_and_a_sweep_makes_up_for_a_failed_notice(served):
+    today, folder = datetime.datetime.now(datetime.UTC).date(), served.folder
+    save(served, 1)
+    for environment in ({}, {"PREFECT_API_URL": f"{served.address}/api"}):
+        assert served.feedmill("notify", "dumps", "--step", 1, **environment).returncode == 3
+    for day, cities in (("a", "xy"), ("b", "z")):
+        write_day(day, *cities, folder=folder)
+    clicks = CLICKS | {"config": CLICKS["config"] | {"train": "logs"}}
+    write_plan(
+        folder, cron="* * * * *", jobs={"clicks": clicks}, watch={"model": {"config": WATCH, "cron": "* * * * *"}}
+    )
+    with served.up("plan.yaml", stop=signal.SIGINT):
+        night, sweep = first_run(served, "nightly"), first_run(served, "sweep")
+        assert [(run["auto_scheduled"], run["state_type"]) for run in (night, sweep)] == [(True, "COMPLETED")] * 2
+        assert "Step 1: match" in served.api.artifacts(sweep)[0]
+        for run in (night, sweep):
+            served.api.client.post(f"/deployments/{run['deployment_id']}/pause_deployment").raise_for_status()
+        before = ids(latest(folder / "out/clicks")["path"])
+        write_day("b", "a", "z", folder=folder)
+        second = served.feedmill("nightly", "plan.yaml", "--date", today + datetime.timedelta(1), "--json")
+        assert json.loads(second.stdout)["jobs"]["clicks"]["subsets"] == {"total": 2, "reused": 1}
+        assert before.items() < ids(latest(folder / "out/clicks")["path"]).items()
+        assert (
+            served.api.runs("nightly")[-1]["name"] == f"nightly {today + datetime.timedelta(1)}"
+        )  # it found the server
+
+
+class TestServed:
+    @pytest.fixture(scope="class", autouse=True)
+    def _up(self, served):
+        write_day("2026-03-01", "x", folder=served.folder)
+        jobs, watch = {"dated": CLICKS}, {"model": {"config": WATCH, "cron": NEVER}}
+        write_plan(served.folder, cron=NEVER, timezone="Asia/Shanghai", jobs=jobs, watch=watch)
+        with served.up("plan.yaml"):
+            yield
+        assert_no_secret(served)
+
+    def deployment(self, served, flow, name="feedmill"):
+        return served.api.client.get(f"/deployments/name/{flow}/{name}").raise_for_status().json()
+
+    def notify(self, served, *words, **environment):
+        return json.loads(served.feedmill("notify", "dumps", *words, "--json", **environment).stdout)
+
+    def test_a_late_run_has_the_date_for_which_it_was_scheduled(self, served):
+        state = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2026-02-28T18:00:00Z"}}
+        run = served.api.post(
+            f"/deployments/{self.deployment(served, 'nightly')['id']}/create_flow_run", {"state": state}
+        )
+        assert served.api.ended(run["id"])["state_type"] == "COMPLETED"
+        assert latest(served.folder / "out/dated")["date"] == "2026-03-01"
+
+    def test_a_dump_that_is_announced_twice_gives_one_run_and_a_rewritten_one_another(self, served):
+        save(served, 2)
+        before = [len(served.api.runs(flow)) for flow in ("dump", "checkpoint")]
+        first, second = (self.notify(served, "--step", 2)["flow_run_id"] for _ in range(2))
+        assert served.api.ended(first)["state_type"] == "COMPLETED"
+        assert first == second == self.notify(served, "--step", 2)["flow_run_id"]
+        assert [len(served.api.runs(flow)) - 1 for flow in ("dump", "checkpoint")] == before
+        save(served, 2, keys=(1, 3))
+        run = served.api.ended(self.notify(served, "--step", 2)["flow_run_id"])
+        assert (run["state_type"], run["name"]) == ("FAILED", "dump dumps step 2")
+        assert "MISMATCH" in served.api.artifacts(run)[0]
+
+    def test_a_run_without_a_result_is_no_answer_to_the_next_notice_and_sends_an_alert(self, served):
+        alerts = queue.Queue()
+
+        class Chat(BaseHTTPRequestHandler):
+            def do_POST(self):
+                alerts.put(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+                self.send_response(204), self.end_headers()
+
+        with HTTPServer(("127.0.0.1", 0), Chat) as chat:
+            threading.Thread(target=chat.serve_forever, daemon=True).start()
+            urls = {
+                "FEEDMILL_ALERT_URL": f"http://127.0.0.1:{chat.server_port}/",
+                "PREFECT_API_URL": f"{served.address}/api",
+            }
+            made = served.run(sys.executable, PROJECT / "examples/nightly/alerts.py", **urls)
+            assert made.returncode == 0, made.stderr
+            first = self.notify(served, "--step", 9, "timeout_seconds=0")["flow_run_id"]
+            assert "The verdict is incomplete" in alerts.get(timeout=120)
+            served.api.ended(first)
+            assert served.api.ended(self.notify(served, "--step", 9, "timeout_seconds=0")["flow_run_id"])["id"] != first
+            chat.shutdown()
+
+    def test_the_documented_http_call_starts_a_check(self, served):
+        save(served, 3)
+        (script,) = re.findall(r"```sh\n(id=.*?)```", (PROJECT / "docs/unattended.md").read_text(), re.DOTALL)
+        values = {"PREFECT_API_URL": f"{served.address}/api", "DUMPS": f"{served.folder}/dumps", "STEP": "3"}
+        run = served.api.ended(json.loads(served.run("sh", "-ec", script, **values).stdout)["id"])
+        assert "MATCH (steps checked: 3)" in served.api.artifacts(run)[0]
+
+    def test_without_the_secret_notices_workers_and_other_sites_are_refused(self, served):
+        without = {"PREFECT_API_AUTH_STRING": None, "PREFECT_API_URL": f"{served.address}/api"}
+        refusal = self.notify(served, "--step", 1, **without)
+        assert (refusal["exit_status"], "answers 401" in refusal["error"]) == (2, True)
+        assert "answers 401" in served.feedmill("up", **without).stderr
+        worker = served.run(
+            *PREFECT, "worker", "start", "--pool", "feedmill", "--type", "process", "--run-once", **without
+        )
+        assert (worker.returncode, "401" in worker.stdout + worker.stderr) == (1, True)
+        assert "credentials" in self.notify(served, f"golden=s3://key:{PASSWORD}@bucket/golden")["error"]
+        reply = served.api.client.get("/admin/version", headers={"Origin": "https://example.org"})
+        assert "access-control-allow-origin" not in reply.headers
+
+    def test_a_work_pool_gets_the_same_deployments_and_its_worker_runs_them(self, served):
+        api = {"PREFECT_API_URL": f"{served.address}/api"}
+        assert cli("deployments").out == (PROJECT / "deployments/prefect.yaml").read_text()
+        (served.folder / "prefect.yaml").write_text(
+            served.feedmill("deployments", "plan.yaml", "--name", "pool").stdout
+        )
+        served.api.post("/work_pools/", {"name": "feedmill", "type": "process"})
+        deployed = served.run(*PREFECT, "deploy", "--all", **api)
+        assert deployed.returncode == 0, deployed.stdout + deployed.stderr
+        by_name = {"feedmill": {}, "pool": {}}
+        for each in served.api.post("/deployments/filter", {}):
+            schedules = [
+                [schedule[key] for key in ("schedule", "parameters", "active")] for schedule in each["schedules"]
+            ]
+            by_name[each["name"]][each["entrypoint"]] = each["parameters"], each["parameter_openapi_schema"], schedules
+        assert (len(by_name["pool"]), by_name["pool"]) == (9, by_name["feedmill"])
+        save(served, 4)
+        run_id = self.notify(served, "--step", 4, "--name", "pool")["flow_run_id"]
+        served.run(*PREFECT, "worker", "start", "--pool", "feedmill", "--run-once", **api)
+        assert served.api.ended(run_id)["state_type"] == "COMPLETED"
+
+
+def test_a_killed_up_leaves_no_server_and_a_plan_that_is_gone_no_schedule(served):
+    with served.up(stop=signal.SIGKILL):
+        for flow in ("nightly", "sweep"):
+            deployment = served.api.client.get(f"/deployments/name/{flow}/feedmill").json()
+            assert (deployment["schedules"], deployment["parameters"]) == ([], {})
+    with pytest.raises(httpx.ConnectError):
+        served.api.client.get("/health")
