@@ -122,6 +122,7 @@ def _started(port: int) -> Iterator[str]:
     address, settings = f"http://127.0.0.1:{port}", get_current_settings()
     # Prefect lets any web page call its API, and so start runs.
     environment = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address, "PREFECT_SERVER_UI_API_URL": "/api"}
+    environment["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
     if secret := settings.api.auth_string:
         environment["PREFECT_SERVER_API_AUTH_STRING"] = secret.get_secret_value()
     leash = [sys.executable, "-m", "feedmill.deployments.leash"]

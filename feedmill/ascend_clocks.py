@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -36,8 +37,11 @@ class InfoFile:
 
     @classmethod
     def from_log(cls, uri: str, data: bytes) -> "InfoFile":
-        """Lines of the form `key: value`."""
-        return cls(uri, dict(re.findall(r"(?m)^\s*(\w+)[ \t]*:[ \t]*(\S*)", data.decode("utf-8-sig", "replace"))))
+        """Lines of the form `key: value`. A key with several values has no usable one."""
+        values = defaultdict(set)
+        for key, value in re.findall(r"(?m)^\s*(\w+)[ \t]*:[ \t]*(\S*)", data.decode("utf-8-sig", "replace")):
+            values[key].add(value)
+        return cls(uri, {key: " and ".join(sorted(each)) for key, each in values.items()})
 
     def text(self, *path: str | int) -> str:
         """Empty if the field is absent."""

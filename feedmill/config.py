@@ -66,12 +66,12 @@ def nearest(word: str, choices: list[str]) -> str:
 
 
 def own_fields_first(model: type[Model]) -> dict[str, FieldInfo]:
-    """The job's own keys, then those that jobs share, then those without effect."""
+    """The required keys, the job's own, then those that jobs share, then those without effect."""
     shared = {key for base in model.__mro__[1:] if base.__name__.endswith("JobConfig") for key in base.__annotations__}
 
-    def rank(key: str) -> tuple[bool, bool, bool]:
+    def rank(key: str) -> tuple[bool, ...]:
         field = model.model_fields[key]
-        return NO_EFFECT in field.metadata, key in JobConfig.model_fields, key in shared and not field.is_required()
+        return not field.is_required(), NO_EFFECT in field.metadata, key in JobConfig.model_fields, key in shared
 
     return {key: model.model_fields[key] for key in sorted(model.model_fields, key=rank)}
 
@@ -84,7 +84,10 @@ def describe_field(field: FieldInfo) -> str:
 def _lay_out_form(schema: dict[str, Any], model: type[Model]) -> None:
     """For Prefect's UI."""
     for position, (key, field) in enumerate(own_fields_first(model).items()):
-        schema["properties"][key] |= {"position": position, "title": key, "description": describe_field(field)}
+        entry = schema["properties"][key]
+        entry |= {"position": position, "title": key, "description": describe_field(field)}
+        if field.default is None:  # the form would open on the tab "None", which hides the input
+            del entry["default"]
 
 
 class Settings(Model):

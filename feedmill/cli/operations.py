@@ -51,7 +51,7 @@ def up(words: list[str]) -> ExitStatus:
             for spec, schedule in ((each, schedule) for each in specs for schedule in each["schedules"]):
                 what = " ".join([spec["entrypoint"].rpartition(".")[2], *schedule.get("parameters", {}).values()])
                 terminal.say(f"Scheduled {what}: {schedule['cron']} ({schedule['timezone']})")
-            terminal.say(f"The UI is at {address}/deployments. Stop with Ctrl-C.")
+            terminal.say(f"The UI is at {address} until you press Ctrl-C.")
         sys.stdout.flush()
 
     serve(specs, arguments.port, announce)

@@ -78,7 +78,7 @@ class TokenizeConfig(RowJobConfig):
     output_prefix: Annotated[Prefix, NOT_IN_KEY]
     """The start of the outputs' paths: `out/c` gives `out/c_text_document.bin` and so on."""
     tokenizer_name_or_path: Annotated[Text | None, NOT_IN_KEY] = None
-    """A Hugging Face tokenizer: its hub name, or its folder, local or `s3://`."""
+    """Required: a Hugging Face tokenizer's hub name, or its folder, local or `s3://`."""
     tokenizer_model: Annotated[Text | None, NOT_IN_KEY] = None
     """Megatron's name for `tokenizer_name_or_path`."""
     handler_name: HandlerName = ""

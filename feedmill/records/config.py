@@ -25,13 +25,13 @@ class RecordsConfig(RowJobConfig):
     """Turn tables into a feature map and TFRecords."""
 
     recipe: Annotated[Text | None, NOT_IN_KEY] = None
-    """`census`, `criteo-dlrm`, `criteo-widedeep`, or a YAML file. `feedmill recipe TABLE` drafts one."""
+    """Required: `census`, `criteo-dlrm`, `criteo-widedeep`, or a YAML file. `feedmill recipe TABLE` drafts one."""
     train: Annotated[Texts, NOT_IN_KEY] = []
-    """The training tables: files, folders or patterns, local or `s3://`, read in order."""
+    """Required: the training tables, as files, folders or patterns, local or `s3://`, read in order."""
     test: Annotated[Texts | None, NOT_IN_KEY] = None
     """The test tables, if there are any."""
     output: Annotated[Text | None, NOT_IN_KEY] = None
-    """The folder that gets `train/`, `test/` and the feature map."""
+    """Required: the folder that gets `train/`, `test/` and the feature map."""
     rows_per_record: int | None = Field(None, ge=1)
     """Rows in each record; the recipe's, or 1, by default. What is left over of each input file is dropped."""
     rows_per_file: Annotated[int | None, NOT_IN_KEY] = Field(None, ge=1)

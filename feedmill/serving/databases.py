@@ -20,6 +20,7 @@ from feedmill.serving.folders import WAL_SUFFIX
 from feedmill.serving.payloads import Parse, parse_json, parse_message
 
 CHUNK_ROWS = 2**12
+WAL_HEADER_BYTES, FRAME_HEADER_BYTES = 32, 24
 INTEGERS = ("seq", "start_ns", "end_ns", "pid", "tid")
 
 _OF_THE_FILE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)
@@ -34,7 +35,11 @@ class Layout:
 
 
 LAYOUTS = (
-    Layout("slice", "args, id, timestamp, timestamp + duration, pid, tid, name, cat", parse_json),
+    Layout(
+        "slice",
+        "args, id, timestamp, timestamp + duration, pid, tid, CAST(name AS TEXT), CAST(cat AS TEXT)",
+        parse_json,
+    ),
     Layout(
         "Mstx",
         "message, markId, timestamp, CASE flag WHEN 1 THEN timestamp ELSE endTimestamp END, pid, tid",
@@ -57,7 +62,7 @@ class RawRows:
 
 class Database:
     def __init__(self, uri: str, connection: sqlite3.Connection) -> None:
-        self.uri, self.execute = uri, connection.execute
+        self.uri, self.execute, self.notes = uri, connection.execute, list[str]()
 
     def has(self, table: str) -> bool:
         return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = ? COLLATE NOCASE", [table]).fetchone())
@@ -114,6 +119,8 @@ def open_database(reader: BundleReader, name: str, work: WorkFiles) -> Iterator[
     files = reader.bundle.files
     if name not in files:
         raise InputError(f"{files[name + WAL_SUFFIX].uri} has no database beside it. Copy that too.")
+    if not files[name].size_bytes:
+        raise InputError(f"{files[name].uri} is empty. Copy it again.")
     uri = files[name].uri
     try:
         with _readable_place(reader, name, work) as place, closing(sqlite3.connect(place, uri=True)) as connection:
@@ -121,9 +128,13 @@ def open_database(reader: BundleReader, name: str, work: WorkFiles) -> Iterator[
             # Without this lock, WAL mode needs shared memory, which a network disk may not offer.
             connection.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF")
             # SQLite takes the missing end of a last page for zeros.
-            if files[name].size_bytes % connection.execute("PRAGMA page_size").fetchone()[0]:
+            if files[name].size_bytes % (page_bytes := connection.execute("PRAGMA page_size").fetchone()[0]):
                 raise InputError(f"{uri} is cut short, or is no SQLite database. Copy it again.")
-            yield Database(uri, connection)
+            database = Database(uri, connection)
+            wal_bytes = files[name + WAL_SUFFIX].size_bytes if name + WAL_SUFFIX in files else 0
+            if wal_bytes and (wal_bytes - WAL_HEADER_BYTES) % (FRAME_HEADER_BYTES + page_bytes):
+                database.notes.append("a -wal file that is cut short or damaged, so its last rows may be lost")
+            yield database
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode & 0xFF in _OF_THE_FILE:
             raise InputError(f"{uri} cannot be read ({error}). Copy it again, with any -wal file.") from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,15 @@ from feedmill.serving.ids import ids_in, unify_ids
 from feedmill.serving.links import resolve_links
 from feedmill.serving.load import ProfileFacts
 from feedmill.serving.vocabulary import FORWARD, NAMING_A_REQUEST
+from feedmill.traces import by_track
+
+LEAST_PAUSE_NS = 10 * 10**9
+"""No server restarts faster, and a request that is handed on arrives sooner."""
 
 
 @dataclass(frozen=True)
 class Profile:
+    name: str
     prof_id: str
     facts: ProfileFacts
     events: bytes
@@ -94,6 +100,14 @@ class Events:
         chunks = [with_values(own, own.values.to_numpy() + first) for first, each in files for own in each[0].chunks]
         has_ids = self._chunks.column("ids").is_valid().to_numpy()
         return pa.concat_arrays(chunks).take(self._order), has_ids[self._order]
+
+    @cached_property
+    def pauses_ns(self) -> Array:
+        """The start and end of each time in which no profile was being written, such as between two captures."""
+        lives = sorted((self.start_ns[rows[0]], self.end_ns[rows].max()) for rows in by_track(self.profile))
+        starts, ends = np.array(lives).T
+        pauses = np.stack([np.maximum.accumulate(ends)[:-1], starts[1:]], axis=1)
+        return np.asarray(pauses[pauses[:, 1] - pauses[:, 0] > LEAST_PAUSE_NS])
 
     def __len__(self) -> int:
         return len(self._order)

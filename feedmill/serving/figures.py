@@ -113,7 +113,8 @@ def gather_figures(events: Events, requests: Requests, samples: CacheSamples) ->
         "queue_wait": requests.wait_ns[sound],
         "total": requests.total_ns[whole],
     }
-    busy_ns = requests.end_ns[whole].max() - requests.arrival_ns[whole].min() if len(whole) else 0
+    start_ns, end_ns = (requests.arrival_ns[whole].min(), requests.end_ns[whole].max()) if len(whole) else (0, 0)
+    busy_ns = end_ns - start_ns - np.diff(events.pauses_ns.clip(start_ns, end_ns)).sum()
     per_second, tokens = 1e9 / busy_ns if busy_ns > 0 else np.nan, requests.reply_tokens[whole]
     return Figures(
         requests=len(requests.listed),

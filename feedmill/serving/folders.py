@@ -11,7 +11,7 @@ from feedmill.storage import FileInfo
 
 DATABASE, MSPROF_DATABASE, WAL_SUFFIX = "profile.db", "msproftx.db", "-wal"
 
-_DATABASE = re.compile(r"ms_service_[\w.-]+\.db")
+_DATABASE = re.compile(r"ms_service_.+\.db")
 _MSPROF_FOLDER = re.compile(r"((?:.*/)?PROF_[^/]*)/(.+)")
 _MSPROF_FILES = (MSPROF_DATABASE, "host_start.log", "start_info", "info.json")
 _TRACE = re.compile(r"(.*/)?msprof_[^/]*\.json")
@@ -38,7 +38,7 @@ def _with_wal(name: str, uri: str, files: dict[str, FileInfo]) -> dict[str, File
 
 
 def _msprof_files(paths: dict[str, str], files: dict[str, FileInfo]) -> dict[str, FileInfo]:
-    chosen = {path: files[uri] for path, uri in paths.items() if _TRACE.fullmatch(path)}
+    chosen = {path: files[uri] for path, uri in paths.items() if _TRACE.fullmatch(path) and "ascend_pt" not in path}
     for name in _MSPROF_FILES:
         # A device's folder may have files of the same names.
         if found := [path for path in paths if storage.name(path) == name]:
@@ -54,7 +54,7 @@ def find_profiles(location: str) -> list[Bundle]:
     for uri in files:
         if _DATABASE.fullmatch(storage.name(database := uri.removesuffix(WAL_SUFFIX))):
             profiles[database] = _with_wal(DATABASE, database, files)
-        elif "ascend_pt" not in uri[len(location) :] and (inside := _MSPROF_FOLDER.fullmatch(uri[len(root) :])):
+        elif "_ascend_pt/" not in uri[len(location) :] and (inside := _MSPROF_FOLDER.fullmatch(uri[len(root) :])):
             in_msprof_folders[root + inside[1]][inside[2]] = uri
     profiles |= {folder: _msprof_files(paths, files) for folder, paths in in_msprof_folders.items()}
     if not profiles:

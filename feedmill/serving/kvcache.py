@@ -12,6 +12,7 @@ from feedmill.serving.chunks import Array
 from feedmill.serving.events import Events, with_values
 from feedmill.serving.vocabulary import CACHE_HIT, KV_DOMAINS
 from feedmill.storage import Write
+from feedmill.traces import by_track
 
 USAGE = "kvcache_usage_rate"
 _MINDIE_GROWTH = ("Allocate", "AppendSlot")
@@ -41,9 +42,12 @@ def sample_cache(events: Events) -> CacheSamples:
     free, growth = _first_known(after, free, left), _first_known(allocated, before - after)
     usage = _first_known(np.where(usage > 1, usage / 100, usage), (total - free) / np.where(total > 0, total, np.nan))
     if is_mindie := bool(events.name.among(*_MINDIE_GROWTH)[rows].any()):
-        # MindIE never states the size of its cache. The most that was ever free stands in for it.
-        most = np.fmax.reduce(left[events.name.among("Free")[rows]], initial=0) or np.nan
-        usage = np.where(events.name.among(*_MINDIE_GROWTH, "Free")[rows], (most - left) / most, usage)
+        # MindIE never states the size of a cache. Once blocks are freed, the most that was ever free stands in for it.
+        most, is_free = np.full(len(rows), np.nan), events.name.among("Free")[rows]
+        ranks = np.unique(events.numbers("scope#dp", rows), return_inverse=True)[1]
+        for own in by_track(ranks * len(events.profiles) + events.profile[rows]):
+            most[own] = (is_free[own].any() and np.fmax.reduce(left[own])) or np.nan
+        usage = np.where(events.name.among(*_MINDIE_GROWTH)[rows] | is_free, (most - left) / most, usage)
     columns = {"total_blocks": total, "used_blocks": total - free, "free_blocks": free}
     columns |= {"blocks_allocated": np.maximum(growth, 0), "blocks_freed": np.maximum(0 - growth, 0), USAGE: usage}
     return CacheSamples(rows, is_mindie, columns)

@@ -34,6 +34,8 @@ class ProfileFacts(Model):
     ppid: int | None = None
     dp_rank: int | None = None
     pids: list[int] = []
+    first_row: list[int] = []
+    """What it shares only with earlier and later copies of itself."""
     ids: list[str] = []
     """By their codes."""
     links: list[tuple[str, str]] = []
@@ -55,6 +57,8 @@ class _Loader:
         self._uri, self._codes, self._links = uri, Codes(), list[tuple[str, str]]()
         self._pids, self._written = set[int](), 0
         self._odd: Counter[str] = Counter()
+        self._first_row: list[int] = []
+        self.notes: list[str] = []
         self.meta: dict[str, str] = {}
         self.dropped: Counter[str] = Counter()
 
@@ -76,6 +80,7 @@ class _Loader:
 
     def to_chunk(self, rows: RawRows) -> Any:
         progress.advance(0)
+        self._first_row = self._first_row or [rows.layout, *(int(each[0]) for each in rows.integers.values())]
         # Spans of one step, and steps of one batch, mostly have the same payload.
         places = Codes()
         taken = np.fromiter(map(places.__getitem__, rows.payloads), np.int64, len(rows.payloads))
@@ -101,6 +106,7 @@ class _Loader:
             host=self.meta.get("hostname", ""),
             ppid=_whole_number(self.meta.get("ppid", "")),
             dp_rank=_whole_number(self.meta.get("dpRankId", "")),
+            first_row=self._first_row,
             pids=sorted(self._pids),
             ids=list(map(as_text, self._codes)),
             links=list(dict.fromkeys(self._links)),
@@ -110,17 +116,20 @@ class _Loader:
         rows = Rows(
             read=self._written + self.dropped.total(), written=self._written, dropped=add_counts([self.dropped])
         )
-        return Tally(rows=rows, notes=[f"{count(number, 'event')} {what}" for what, number in (+self._odd).items()])
+        return Tally(
+            rows=rows, notes=self.notes + [f"{count(number, 'event')} {what}" for what, number in (+self._odd).items()]
+        )
 
 
 def _raw_rows(reader: BundleReader, files: WorkFiles, loader: _Loader) -> Generator[RawRows, None, None]:
     if not is_msprof(reader.bundle):
         with open_database(reader, DATABASE, files) as database:
-            loader.meta = database.meta()
+            loader.meta, loader.notes = database.meta(), database.notes
             yield from database.rows()
     elif MSPROF_DATABASE in reader.bundle.files:
         loader.meta = {"hostname": msprof.read_info(reader, "info.json").text("hostname")}
         with open_database(reader, MSPROF_DATABASE, files) as database:
+            loader.notes = database.notes
             yield from msprof.read_rows(reader, database, loader.dropped)
 
 

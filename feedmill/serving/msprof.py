@@ -53,6 +53,7 @@ def _read_clock(reader: BundleReader) -> Callable[[Any], Any]:
 def read_rows(reader: BundleReader, database: Database, dropped: Counter[str]) -> Iterator[RawRows]:
     """The events, each with the pieces of its attributes joined."""
     if not database.has(TABLE):
+        database.notes.append(f"no table {TABLE}, and so no event")
         return
     to_unix_ns, events, pieces = _read_clock(reader), [], defaultdict(list)
     for message, kind, *numbers in database.execute(_DISTINCT_ROWS):
@@ -73,9 +74,9 @@ def read_rows(reader: BundleReader, database: Database, dropped: Counter[str]) -
 
 def copy_traces(reader: BundleReader, write: Write) -> None:
     """The events of the folder's ready traces, as lines that each hold a JSON array of some."""
-    for name in trace_names(reader.bundle):
+    for name in {reader.hash(name): name for name in trace_names(reader.bundle)}.values():  # exported twice is once
         try:
-            events = orjson.loads(reader.read(name))
+            events = orjson.loads(reader.read(name).decode("utf-8-sig"))
         except ValueError:
             events = None
         events = events.get("traceEvents") if isinstance(events, dict) else events

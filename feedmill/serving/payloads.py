@@ -5,7 +5,6 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -18,7 +17,16 @@ Parse = Callable[[bytes], Attributes | None]
 
 LOGICAL_TIMES, LOGICAL_PID = ("logical_start_time=", "logical_end_time="), "logical_pid="
 NUMBERS = (
-    *("recvTokenSize=", "replyTokenSize=", "hitCache", "batchType", "QueueSize=", "scope#dp", "deviceBlock="),
+    *(
+        "recvTokenSize=",
+        "replyTokenSize=",
+        "endFlag",
+        "hitCache",
+        "batchType",
+        "QueueSize=",
+        "scope#dp",
+        "deviceBlock=",
+    ),
     *("TotalBlocks=", "FreeBlocks=", "FreeBlocksBefore=", "FreeBlocksAfter=", "AllocatedBlocks=", "UsagePercent="),
     *(*LOGICAL_TIMES, LOGICAL_PID),
 )
@@ -60,12 +68,11 @@ def as_text(value: Any) -> str:
 
 
 def _as_number(value: Any) -> float:
-    if type(value) is int or type(value) is float:
-        return value
-    with suppress(TypeError, ValueError):
-        if math.isfinite(number := float(value)):
-            return number
-    return math.nan
+    """NaN for what is no number, or one that no server means."""
+    try:
+        return number if abs(number := float(value)) < 2**63 else math.nan
+    except (TypeError, ValueError):
+        return math.nan
 
 
 class Codes(dict[Any, int]):

@@ -37,20 +37,26 @@ class _Loaded:
 
 
 def _gather(plan: ServingPlan, done: list[DoneBundle]) -> _Loaded:
-    stage, loaded, problems, first_with_key = plan.profiles.stage, _Loaded(), [], dict[str, str]()
+    stage, loaded, problems, longest_copies = plan.profiles.stage, _Loaded(), [], dict[object, str]()
+    all_facts = {
+        item.bundle.name: ProfileFacts.model_validate_json(stage.read_bytes(item.receipt, FACTS_ROLE)) for item in done
+    }
+    for item in sorted(done, key=lambda item: -item.receipt.tally.rows.read):
+        facts = all_facts[item.bundle.name]
+        longest_copies.setdefault((facts.host, *facts.first_row), item.bundle.name)
     for bundle, receipt in ((item.bundle, item.receipt) for item in done):
-        facts, rows = ProfileFacts.model_validate_json(stage.read_bytes(receipt, FACTS_ROLE)), receipt.tally.rows
+        facts, rows = all_facts[bundle.name], receipt.tally.rows
         if facts.problem:
             problems.append(bundle.folder + facts.problem)
         elif not is_exported(bundle):
             loaded.warnings.append(
                 f"{bundle.name} is not exported, and so is left out. Run: msprof --export=on --output={bundle.folder}"
             )
-        elif (twin := first_with_key.setdefault(receipt.key, bundle.name)) != bundle.name and rows.read:
+        elif rows.read and (twin := longest_copies[facts.host, *facts.first_row]) != bundle.name:
             loaded.warnings.append(f"{bundle.name} is a copy of {twin}, and so is left out.")
             loaded.rows += Rows(read=rows.read, dropped={"copied_profile": rows.read})
         else:
-            loaded.profiles.append(Profile(prof_id(bundle), facts, stage.read_bytes(receipt, EVENTS_ROLE)))
+            loaded.profiles.append(Profile(bundle.name, prof_id(bundle), facts, stage.read_bytes(receipt, EVENTS_ROLE)))
             loaded.with_traces += [receipt] if TRACES_ROLE in receipt.files else []
             loaded.warnings += [f"{bundle.name} has {note}." for note in receipt.tally.notes]
             loaded.rows += rows
@@ -80,6 +86,11 @@ def _warnings(events: Events, requests: Requests, unjoined: list[str]) -> Iterat
         yield (
             f"Several httpReq events in one process have the same id: {name_some(repeated)}. Each such row of "
             "request.csv mixes its calls, and is left out of the summary."
+        )
+    if handed_on := [events.ids.rids[code] for code in requests.is_handed_on.nonzero()[0]]:
+        yield (
+            f"{count(len(handed_on), 'id')} arrived at several processes, and each counts as one request: "
+            f"{name_some(handed_on)}. That is right for split prefill and decode. Run independent servers one by one."
         )
     if events.ambiguous_links:
         numbers = name_some(sorted(events.ambiguous_links))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from feedmill.errors import InputError
 from feedmill.rendering import batches, write_csv
 from feedmill.serving import vocabulary as names
 from feedmill.serving.cells import dates, milliseconds
@@ -26,6 +27,8 @@ class Requests:
     is_finished: Array
     is_repeated: Array
     """Its id came to one process more than once, so its figures mix several calls."""
+    is_handed_on: Array
+    """Its id came to several processes."""
     prompt_tokens: Array
     reply_tokens: Array
     total_ns: Array
@@ -59,7 +62,7 @@ class _Measurer:
 
     def _first_number(self, key: str, among: Array | bool = True, by_raw_id: bool = False) -> Array:
         values = self._events.numbers(key)
-        return self._first(np.flatnonzero(~np.isnan(values) & among), values, np.nan, by_raw_id)
+        return self._first(np.flatnonzero((values >= 0) & among), values, np.nan, by_raw_id)
 
     def _times_named(self, *event_names: str) -> Array:
         """By raw id."""
@@ -95,11 +98,31 @@ class _Measurer:
         preempted = self._request_of[np.append(raw[opens[is_preempted]], swapped)]
         return whole, early, np.bincount(preempted, minlength=self._requests)
 
-    def _repeated(self) -> Array:
-        rows, raw = self._events.mentions(self._events.named(names.ARRIVAL))
-        arrivals = [self._request_of[raw], self._events.host[rows], self._events.numbers("pid", rows)]
-        distinct, times = np.unique(arrivals, axis=1, return_counts=True)
-        return np.isin(np.arange(self._requests), distinct[0, times > 1])
+    def _arrivals(self) -> tuple[Array, Array]:
+        """For each request, whether it came to one process again, and whether it came to several."""
+        events, size = self._events, self._requests
+        rows, raw = events.mentions(events.named(names.ARRIVAL))
+        codes, captures = self._request_of[raw], np.searchsorted(events.pauses_ns[:, 1], events.start_ns[rows], "right")
+        if len(reused := np.flatnonzero(captures < _reduce(np.maximum, codes, captures, size, 0)[codes])):
+            first, last = (
+                events.profiles[events.profile[row]].name for row in rows[codes == codes[reused[0]]][[0, -1]]
+            )
+            raise InputError(
+                f"{first} and {last} are of different captures, and both have a request "
+                f"{events.ids.rids[codes[reused[0]]]}. Set input to the folder of one capture."
+            )
+        distinct, times = np.unique([codes, events.host[rows], events.numbers("pid", rows)], axis=1, return_counts=True)
+        return np.isin(np.arange(size), distinct[0, times > 1]), np.bincount(distinct[0], minlength=size) > 1
+
+    def _finished(self, end_ns: Array) -> Array:
+        events, flags = self._events, self._events.numbers("endFlag")
+        is_last = events.name.among(*names.FINISHING) | events.name.among(names.SENDING) & (flags > 0)
+        if not is_last.any() and np.isnan(flags).all():  # this server does not mark a reply's end
+            return np.asarray(end_ns != NEVER)
+        has_ended = np.bincount(events.mentions(np.flatnonzero(is_last))[1], minlength=self._raw_ids) > 0
+        matches = map(events.ids.matches.get, events.ids.raw_ids)
+        is_child = np.array([match is not None and match.rule == "child" for match in matches], bool)
+        return np.asarray((self._largest(has_ended) > 0) & (self._largest(is_child & ~has_ended) == 0))
 
     def _listed(self, arrival_ns: Array) -> Array:
         events, is_listed = self._events, np.zeros(self._requests, bool)
@@ -125,14 +148,15 @@ class _Measurer:
         detokenized, sent = (self._largest(self._times_named(*each)) for each in delivering)
         # A reply that is delivered in one piece says nothing of the time between its tokens.
         is_streamed = (np.where(detokenized > 0, detokenized, sent) > 1) & ((longest := self._largest(replies)) > 1)
-        finished = self._largest(self._times_named(*names.FINISHING)) > 0
+        is_repeated, is_handed_on = self._arrivals()
         wait_ns, first_wait_ns, preemptions = self._waits(first_at_ns)
         return Requests(
             listed=self._listed(arrival_ns),
             arrival_ns=arrival_ns,
             end_ns=end_ns,
-            is_finished=finished if finished.any() else end_ns != NEVER,
-            is_repeated=self._repeated(),
+            is_finished=self._finished(end_ns),
+            is_repeated=is_repeated,
+            is_handed_on=is_handed_on,
             prompt_tokens=self._first_number("recvTokenSize="),
             reply_tokens=self._total(self._request_of, replies, self._requests),
             total_ns=total_ns,

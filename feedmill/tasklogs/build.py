@@ -60,4 +60,6 @@ class DeviceMatcher:
         files.put(FACTS_ROLE, facts.model_dump_json().encode())
         dropped = {"unmatched": facts.unmatched} | facts.counts.model_dump(include={"other_records", "bad_magic"})
         rows = Rows(read=facts.counts.records, written=2 * sum(facts.pairs.values()), dropped=add_counts([dropped]))
-        return Tally(rows=rows, notes=list(_notes(reader)))
+        return Tally(
+            rows=rows, notes=[*_notes(reader), *log.host.notes, *["its slices hold no whole record"] * (not rows.read)]
+        )

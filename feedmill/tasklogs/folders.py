@@ -67,6 +67,8 @@ def find_devices(location: str) -> list[Bundle]:
         # A capture that was renamed counts too, so a device is known by its files and not by the folder above it.
         elif (match := _DEVICE.fullmatch(file.uri)) and _DEVICE_FILE.fullmatch(match[2]):
             own[match[1]][match[2]] = file
+        elif match and match[2] == "sample.json":  # all that a device may have which was never started
+            own.setdefault(match[1], {})
     if not own:
         raise InputError(
             f"{location} holds no PROF_*/device_N folder with a capture's files. "

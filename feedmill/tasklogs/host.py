@@ -9,7 +9,7 @@ import numpy as np
 from feedmill.bundles import BundleReader
 from feedmill.tasklogs.device import Array, Device
 from feedmill.tasklogs.folders import HOST_FOLDER, slices_of
-from feedmill.tasklogs.slices import Columns, GrowingColumns, RecordReader
+from feedmill.tasklogs.slices import Columns, GrowingColumns, RecordReader, runs_of
 from feedmill.tasklogs.time_index import TimeIndex
 
 LAUNCH = np.dtype(
@@ -34,6 +34,7 @@ class Host:
     """For each launch, a place in `kernels`. Like `streams`, it ends with what row -1, no launch, gets."""
     kernels: list[tuple[str, str]]
     """Name and type. The type is empty where there was no launch."""
+    notes: list[str]
 
     def stream_of(self, tasks: Array) -> Array:
         return np.asarray(self.streams[self.index.earliest(tasks)])
@@ -47,7 +48,12 @@ def _logs(reader: BundleReader, name: str) -> list[dict[int, str]]:
 
 
 def _contents(reader: BundleReader, name: str) -> list[bytes]:
-    return [b"".join(map(reader.read, slices.values())) for slices in _logs(reader, name)]
+    contents = []
+    for slices in _logs(reader, name):
+        runs = [b"".join(map(reader.read, names)) for names in runs_of(slices)]
+        # Before a missing slice, the last line may be half a name.
+        contents += [run.rpartition(b"\n")[0] for run in runs[:-1]] + runs[-1:]
+    return contents
 
 
 def _dictionary(reader: BundleReader, name: str, prefix: str = "") -> dict[int, str]:
@@ -55,14 +61,19 @@ def _dictionary(reader: BundleReader, name: str, prefix: str = "") -> dict[int, 
     return {int(number): entry for number, entry in re.findall(rf"(?m)^{prefix}([0-9]{{1,20}}):([^\r\n]+)", text)}
 
 
-def _launches(reader: BundleReader, device: Device, types: dict[int, str]) -> tuple[Columns, list[tuple[int, int]]]:
+def _launches(
+    reader: BundleReader, device: Device, types: dict[int, str], notes: list[str]
+) -> tuple[Columns, list[tuple[int, int]]]:
     """Columns in order of time, and the distinct name hashes and types to which `label` points."""
     never_run = np.array([number for number, name in types.items() if name in NEVER_RUN_TYPES and number < 2**64], "u8")
     records, labels = RecordReader(reader, LAUNCH.itemsize, LAUNCH_MAGIC, 0), dict[tuple[int, int], int]()
     blocks = (block for slices in _logs(reader, "compact.task_track") for block in records.read(slices))
-    launches = GrowingColumns()
+    launches, damaged = GrowingColumns(), 0
     for rows in chain([np.empty(0, LAUNCH)], (block.view(LAUNCH)[:, 0] for block in blocks)):
         launches.add(_columns(rows, device, never_run, labels))
+        damaged += int((rows["magic"] != LAUNCH_MAGIC).sum())
+    if damaged or records.missing_slices:
+        notes.append("the host's task_track is damaged or lacks slices, so some kernel names may be missing or wrong")
     columns = launches.finish()
     order = np.argsort(columns.pop("ticks"), kind="stable")
     return {name: columns.pop(name)[order] for name in list(columns)}, list(labels)
@@ -84,7 +95,7 @@ def _columns(rows: Array, device: Device, never_run: Array, labels: dict[tuple[i
 
 def read_host(reader: BundleReader, device: Device) -> Host:
     types, names = _dictionary(reader, "type_info_dic", f"{RUNTIME_LEVEL}_"), _dictionary(reader, "hash_dic")
-    launches, labels = _launches(reader, device, types)
+    launches, labels = _launches(reader, device, types, notes := list[str]())
     index = TimeIndex(launches["key"], launches["time"])
     if device.platform.is_v6:
         # A task id has the stream of its first launch, so its launches on other streams name no task.
@@ -99,4 +110,5 @@ def read_host(reader: BundleReader, device: Device) -> Host:
         streams=np.append(launches["stream"], np.uint16(NO_STREAM)),
         labels=np.append(launches["label"], np.int32(len(kernels))),
         kernels=[*kernels, (NO_NAME, "")],
+        notes=notes,
     )

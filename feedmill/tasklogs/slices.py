@@ -19,6 +19,12 @@ Columns = dict[str, Array]
 RECORDS_FOR_ALIGNING = 64
 
 
+def runs_of(slices: dict[int, str]) -> list[list[str]]:
+    """The names in each stretch of consecutive slices."""
+    runs = groupby(enumerate(slices), key=lambda item: item[1] - item[0])
+    return [[slices[number] for _, number in run] for _, run in runs]
+
+
 class RecordReader:
     """Gives blocks of records, each record a row of bytes, and counts what it passes over."""
 
@@ -31,11 +37,10 @@ class RecordReader:
 
     def read(self, slices: dict[int, str]) -> Iterator[Array]:
         self.missing_slices += max(slices) - min(slices) + 1 - len(slices) if slices else 0
-        runs = groupby(enumerate(slices), key=lambda item: item[1] - item[0])
-        for number, (_, run) in enumerate(runs):
+        for number, names in enumerate(runs_of(slices)):
             if number:
                 self.run_starts.append(self.records)
-            yield from self._read_run(block for _, each in run for block in self._reader.blocks(slices[each]))
+            yield from self._read_run(block for name in names for block in self._reader.blocks(name))
 
     def _alignment(self, head: bytes) -> int:
         head = head[self._magic_offset : RECORDS_FOR_ALIGNING * self._record_bytes]

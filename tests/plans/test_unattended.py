@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 from support import PROJECT, cli, settle, wait_for
+from support.browser import open_page
 from support.checkpoints import write_table
 from support.files import put
 from support.plans import CLICKS, Served, ids, latest, write_day, write_plan
@@ -77,7 +78,8 @@ def test_schedules_fire_by_themselves_and_a_sweep_makes_up_for_a_failed_notice(s
 
 class TestServed:
     @pytest.fixture(scope="class", autouse=True)
-    def _up(self, served):
+    @classmethod
+    def _up(cls, served):
         write_day("2026-03-01", "x", folder=served.folder)
         jobs, watch = {"dated": CLICKS}, {"model": {"config": WATCH, "cron": NEVER}}
         write_plan(served.folder, cron=NEVER, timezone="Asia/Shanghai", jobs=jobs, watch=watch)
@@ -139,6 +141,28 @@ class TestServed:
         values = {"PREFECT_API_URL": f"{served.address}/api", "DUMPS": f"{served.folder}/dumps", "STEP": "3"}
         run = served.api.ended(json.loads(served.run("sh", "-ec", script, **values).stdout)["id"])
         assert "MATCH (steps checked: 3)" in served.api.artifacts(run)[0]
+
+    def test_the_form_of_tokenize_starts_a_run_that_shows_its_summary(self, served):
+        put(served.folder / "texts/a.jsonl", ["One text.", "Another."])
+        with open_page() as page:
+            page.set_default_timeout(120_000)
+            page.goto(served.address)
+            page.get_by_placeholder("admin:pass").fill(served.secret)
+            page.keyboard.press("Enter")
+            page.get_by_role("link", name="Deployments").wait_for()
+            page.goto(f"{served.address}/v2/deployments/deployment/{self.deployment(served, 'tokenize')['id']}/run")
+            page.get_by_role("button", name="Add item").first.click()
+            page.get_by_role("tabpanel", name="Form").get_by_role("textbox").first.fill("texts")
+            page.get_by_role("textbox", name="output_prefix").fill("ui/[a](b)<i>")
+            page.get_by_role("tabpanel", name="str").get_by_role("textbox").first.fill("openai-community/gpt2")
+            page.get_by_role("switch", name="append_eod").click()
+            page.get_by_role("button", name="Submit").click()
+            run = first_run(served, "tokenize")
+            page.goto(f"{served.address}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
+            page.get_by_text("Completed").first.wait_for()
+            page.get_by_role("link", name="Summary").first.click()
+            page.get_by_text("ui/[a](b)<i>_text_document.bin and .idx: 2 documents, 2 sequences, 7 tokens").wait_for()
+        assert cli("verify", served.folder / "ui").status == 0
 
     def test_without_the_secret_notices_workers_and_other_sites_are_refused(self, served):
         without = {"PREFECT_API_AUTH_STRING": None, "PREFECT_API_URL": f"{served.address}/api"}

@@ -29,6 +29,8 @@ def test_rows_that_lie_only_in_the_wal_are_read_and_the_input_stays_as_it_is():
     before = snapshot()
     serving()
     assert (column("request", "http_rid"), snapshot()) == (["a", "b"], before)
+    os.truncate(wal := "in/ms_service_a-1.db-wal", os.path.getsize(wal) - 100)
+    assert "-wal file that is cut short" in serving().warnings[0]
     os.remove("in/ms_service_a-1.db")
     with pytest.raises(InputError, match=r"db-wal has no database beside it"):
         serving()
@@ -45,7 +47,7 @@ def test_both_tables_of_one_file_are_read_and_slices_come_first():
     ("damage", "message"),
     [
         (lambda data: b"<html>" * 4096, "cannot be read .file is not a database"),
-        (lambda data: b"", "has no table Meta"),
+        (lambda data: b"", "is empty"),
         (lambda data: data[:-4096], "cannot be read .database disk image is malformed"),
         (lambda data: data[:-100], "is cut short"),
     ],
@@ -134,9 +136,10 @@ def test_a_number_that_is_linked_to_two_requests_is_joined_to_neither():
 
 def test_a_profile_that_was_copied_twice_counts_once():
     profile(call("a"), root="in/one")
-    shutil.copytree("in/one", "in/two")
+    shutil.copy("in/one/ms_service_a-1.db", "in/ms_service_a-1 (1).db")
+    profile(call("b", 20), root="in/one")
     report = serving()
-    assert (report.rows.dropped, column("request", "reply_token_size")) == ({"copied_profile": 4}, ["3"])
+    assert (report.rows.dropped, column("request", "reply_token_size")) == ({"copied_profile": 4}, ["3", "3"])
 
 
 def test_a_folder_without_profiles_names_the_profiler():
@@ -151,7 +154,8 @@ def test_a_folder_that_is_not_exported_is_reported_and_one_with_traces_alone_add
     put("in/PROF_1/host/data/all_file.complete", b"")
     ready = [{"ph": "s", "id": 7, "pid": 1, "ts": "1.5"}, {"ph": "M", "name": "process_sort_index", "pid": 1}]
     for number in (2, 3):
-        put(f"in/PROF_{number}/output/msprof_{number}.json", json.dumps(ready).encode())
+        for export in "ab":
+            put(f"in/PROF_{number}/output/msprof_{export}.json", json.dumps(ready).encode("utf-8-sig"))
     assert serving().warnings[0].startswith("PROF_1 is not exported")
     added = [each for each in trace("sM") if each["pid"] != 1]
     assert [(each["id"], each["ts"]) for each in added] == [("7_0", "1.5"), ("7_1", "1.5")]

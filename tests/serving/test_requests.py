@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from feedmill import rendering, storage
-from feedmill.errors import ConfigError
+from feedmill.errors import ConfigError, InputError
 from feedmill.serving import databases
 from feedmill.serving.summary import summarize
 from support import CASES, cli, settle
@@ -142,7 +142,32 @@ def test_an_id_that_is_sent_twice_is_named_and_left_out_of_the_percentiles():
     profile([event("httpReq", 2, "forwarded")], pid=2)
     report = serving()
     assert report.warnings[0].startswith("Several httpReq events in one process have the same id: twice.")
+    assert report.warnings[1].startswith("1 id arrived at several processes")
     assert report.figures.latencies_ms["total"].max == 10
+
+
+def test_captures_that_share_an_id_are_refused_and_the_pause_between_others_lowers_no_throughput():
+    profile(call("a"))
+    profile(call("b", 3_600_000), pid=2)
+    assert serving().figures.requests_per_second == 100
+    profile(call("a", 7_200_000), pid=3)
+    with pytest.raises(InputError, match=r"a-1\.db and ms_service_a-3\.db are of different captures"):
+        serving()
+
+
+def test_a_request_with_an_open_child_or_without_its_end_flag_is_unfinished():
+    children = [event("httpRes", 5, f"0_a{HASH}"), event("detokenize", 500, [f"1_a{HASH}"])]
+    sent = [event("sendResponse", 6, rid, endFlag=rid == "c") for rid in "bc"]
+    profile([*(event("httpReq", 0, rid) for rid in "abc"), *children, *sent])
+    assert [each.rid for each in serving().figures.slowest] == ["c"]
+
+
+def test_each_of_mindies_caches_has_its_own_size():
+    for pid, scale in ((1, 1), (2, 10)):
+        left = {"Allocate": 100, "AppendSlot": 10, "Free": 20}
+        profile([event(name, pid, domain="KVCache", deviceBlock_=n * scale) for name, n in left.items()], pid=pid)
+    serving()
+    assert column("kvcache", "kvcache_usage_rate") == ["0", "0.9", "0.8"] * 2
 
 
 def test_a_baseline_shows_what_got_slower():

@@ -132,6 +132,17 @@ def test_an_empty_device_and_a_short_slice_are_reported():
     assert empty.startswith("PROF_1/device_1: it has no slices")
 
 
+def test_devices_without_a_record_and_damaged_host_files_are_reported():
+    capture(story("S1 E2"), host={"compact.task_track": launch(1) + b"junk" * 16, "additional.hash_dic": b"7:Mat"})
+    put("in/PROF_1/host/data/aging.additional.hash_dic.slice_2", b"Norm\n")
+    capture([b""], device="PROF_2/device_0")
+    put("in/PROF_2/device_1/sample.json", b"{}")
+    report = tasklogs()
+    assert report.kernels[0].kernel_name == "N/A"
+    for warning, part in zip(report.warnings, ("task_track is damaged", "no whole record", "no slices"), strict=True):
+        assert part in warning
+
+
 def test_captures_are_found_at_any_depth_and_namesakes_are_kept_apart():
     host = {"compact.task_track": launch(1), "additional.hash_dic": b"7:Add"}
     for root in ("in/a", "in/.b [old]"):
