@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 from importlib.resources import files
+from textwrap import TextWrapper
 
 from feedmill.manifest import Report
 from feedmill.summaries import Chart, Summary, shorten
 
-MOST_MARKDOWN_LINES = 200
+MOST_MARKDOWN_LINES, MARKDOWN_WIDTH = 200, 72
 
 
 def render_page(report: Report, summary: Summary) -> str:
@@ -26,7 +27,8 @@ def _fence(text: str, least: int) -> str:
 
 def _block(lines: list[str]) -> str:
     more = [f"and {len(lines) - MOST_MARKDOWN_LINES:,} more"] if len(lines) > MOST_MARKDOWN_LINES else []
-    text = "\n".join(lines[:MOST_MARKDOWN_LINES] + more)
+    wrapper = TextWrapper(MARKDOWN_WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    text = "\n".join(wrapper.fill(part) for line in lines[:MOST_MARKDOWN_LINES] + more for part in line.splitlines())
     return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}"
 
 

@@ -15,7 +15,7 @@ LATENCIES = {
 }
 PERCENTILES = ("p50", "p90", "p99")
 NOTABLY_SLOWER = 1.05
-SHOWN_ROWS = 15
+SHOWN_ROWS = 20
 
 
 class Slowdown(Model):
@@ -102,9 +102,11 @@ def _slow_row(request: SlowRequest) -> list[str]:
 def _charts(report: ServingReport) -> Iterator[Chart]:
     for key, spread in report.figures.latencies_ms.items():
         earlier = report.baseline and report.baseline.latencies_ms.get(key)
-        sides = {"": spread} | ({", baseline": earlier} if earlier else {})
-        times = {at + side: getattr(each, at) for at in (*PERCENTILES, "max") for side, each in sides.items()}
-        yield Chart(LATENCIES[key], [Bar(label, [time], _time(time)) for label, time in times.items()])
+        bars = []
+        for at in (*PERCENTILES, "max"):
+            bars.append(Bar(at, [now := getattr(spread, at)], _time(now)))
+            bars += [Bar("baseline", [0, before := getattr(earlier, at)], _time(before))] if earlier else []
+        yield Chart(LATENCIES[key], bars)
     slowest = [
         Bar(each.rid, [each.prefill_ms or 0, each.queue_wait_ms or 0, each.decode_ms or 0], _time(each.total_ms))
         for each in report.figures.slowest

@@ -68,11 +68,12 @@ def summarize(report: TasklogsReport) -> Summary:
     ]
     stream_bars = [
         Bar(
-            f"{device.name}, {use.stream_id}",
-            [use.busy_ns - use.waiting_ns, use.waiting_ns, use.idle_ns],
-            duration(use.busy_ns + use.idle_ns),
+            f"Stream {use.stream_id}, " + ", ".join(reversed(device.name.split("/"))),
+            [time_ns / life_ns for time_ns in (use.busy_ns - use.waiting_ns, use.waiting_ns, use.idle_ns)],
+            f"of {duration(life_ns)}",
         )
         for use, device in uses[:SHOWN_BARS]
+        if (life_ns := use.busy_ns + use.idle_ns)
     ]
     return Summary(
         lines,

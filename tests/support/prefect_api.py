@@ -31,7 +31,8 @@ class PrefectApi:
 
     def artifacts(self, run, kind="markdown"):
         found = self.post("/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}})
-        return [artifact["data"] for artifact in found if artifact["type"] == kind]
+        data = [artifact["data"] for artifact in found if artifact["type"] == kind]
+        return [" ".join(each.split()) for each in data] if kind == "markdown" else data
 
     def tasks(self, name, count):
         """The last flow run's tasks of this name, once `count` have ended: their states arrive after the fact."""
