@@ -80,9 +80,7 @@ def sweep(plan: str, watch: str) -> list[str]:
     with failure_shown():
         for swept in dumps.sweep(Plan.load(plan).watch_config(watch, {}), checkpoint):
             said = f"{swept.report.verdict}, see {swept.report.folder}/{PAGE}" if swept.report else swept.error
-            lines.append(
-                ("" if swept.step is None else f"Step {swept.step}: ") + str(said or f"waiting. {swept.waits_because}")
-            )
+            lines.append(f"{swept.name}: {said or f'waiting. {swept.waits_because}'}")
             bad += lines[-1:] if swept.error or (swept.report and swept.report.status != "ok") else []
     show(Summary(lines or ["Every dump has a result."]))
     if bad:

@@ -76,6 +76,8 @@ def _date(text: str) -> datetime.date:
 
 def _print_night_ahead(plan: Plan, date: datetime.date, names: list[str], as_json: bool) -> None:
     folders, jobs = {name: Nights(plan.folder_of(name)).new_folder(date) for name in plan.jobs}, {}
+    for name in plan.jobs.keys() - names:
+        folders[name] = Nights(plan.folder_of(name)).good_folder(date) or folders[name]
     for name in names:
         config = plan.job_config(name, date, folders[name], {need: folders[need] for need in plan.jobs[name].needs})
         jobs[name] = {

@@ -2,6 +2,7 @@
 
 import datetime
 import graphlib
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
@@ -49,7 +50,7 @@ class PlannedJob(Settings):
     wait_for: Texts = []
     """Files that must exist first, such as `logs/{date}/_SUCCESS`."""
     timeout_minutes: float = Field(60, ge=0, le=10**6)
-    """How long to wait for those files before the job fails."""
+    """How long to wait for those files, once its needs are met, before the job fails."""
     keep: int | None = Field(None, ge=1)
     """This job's own `keep`."""
 
@@ -101,9 +102,10 @@ class Plan(Settings):
         with _errors_in(uri):
             plan = cls.parse(values)
         plan._uri = uri
-        for name, job in plan.jobs.items():
+        typed_jobs = (load_yaml(data, uri, guess_types=True).get("jobs") or {}).values()
+        for (name, job), typed in zip(plan.jobs.items(), typed_jobs, strict=False):
             for key in filter(JOBS[job.job].config.is_free_form, values["jobs"][name]["config"]):
-                job.config[key.replace("-", "_")] = load_yaml(data, uri, guess_types=True)["jobs"][name]["config"][key]
+                job.config[key.replace("-", "_")] = typed["config"][key]
             needs = {need: plan.folder_of(need) for need in job.needs}
             plan.job_config(name, plan.date_at(), plan.folder_of(name), needs)
             plan.markers(name, plan.date_at())
@@ -134,19 +136,23 @@ class Plan(Settings):
         job, values = JOBS[planned.job], {"work_dir": storage.join(own, HIDDEN_FOLDER), "work_name": f"{name}-work"}
         with self._reading(f"job {name}"):
             values |= {key: fill(value, date, needs) for key, value in planned.config.items()}
-            values |= {"map_history": own} if "map_history" in job.config.model_fields else {}
+            # A job that is frozen on another's map gives out no id, and so has no history.
+            if planned.job == "records" and not (values.get("map_mode") == "frozen" and values.get("feature_map")):
+                values["map_history"] = own
             return job.config.parse(values | job.output_settings(folder, name)).resolved()
 
     def markers(self, name: str, date: datetime.date) -> list[str]:
         with self._reading(f"job {name}"):
+            if any(re.search(r"\*|\{needs", marker) for marker in self.jobs[name].wait_for):
+                raise ConfigError("wait_for takes neither a pattern nor {needs.NAME}. Name each file.")
             return list(map(storage.absolute, fill(self.jobs[name].wait_for, date, {})))
 
     def watch_config(self, name: str, changes: dict[str, Any]) -> CheckpointConfig:
         if name not in self.watch:
             raise ConfigError(f"{self.uri} has no watch {name}.{nearest(name, list(self.watch))}")
         with self._reading(f"watch {name}"):
-            if "{date" in str(self.watch[name].config):
-                raise ConfigError("a watch has no date. Name the folder that holds the dumps.")
+            if "{date" in str(keys := self.watch[name].config) or "{step}" in str(keys.get("test")):
+                raise ConfigError("a watch has no date, and finds the steps itself. Name the folder that holds them.")
             values = self.watch[name].config | {"output": self.folder_of(name)}
             return CheckpointConfig.parse(values | changes).resolved()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from feedmill import locks, storage
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
-from feedmill.checkpoints.dumps import Dump, Step
+from feedmill.checkpoints.dumps import CHECKPOINT_NAME, MODELS, Dump, Step
 from feedmill.checkpoints.publish import CheckpointReport, VerdictError, refuse_writing_into_inputs
 from feedmill.checkpoints.readiness import look_once, wait_until_ready
 from feedmill.checkpoints.survey import Survey, take_survey
@@ -27,7 +27,7 @@ RunCheck = Callable[[CheckpointConfig], CheckpointReport]
 DEFAULT_OUTPUT = "feedmill-checks"
 IDENTITY_LETTERS = 16
 
-_OPTIONS = set(DiffConfig.model_fields) - set(JobConfig.model_fields) - {"test"} | {"export"}
+_OPTIONS = set(DiffConfig.model_fields) - set(JobConfig.model_fields) - {"test", "step"} | {"export"}
 
 
 class NotifyConfig(CheckpointConfig):
@@ -37,24 +37,44 @@ class NotifyConfig(CheckpointConfig):
     """The folder that gets a folder for each result. By default the watch's, or else one where `feedmill up` runs."""
 
 
+def _inside(path: str, folder: str) -> str | None:
+    """The path as it is spelt from that folder, if it lies there."""
+    for spell in (str, storage.real):
+        if f"{spell(path)}/".startswith(f"{spell(folder)}/"):
+            return folder + spell(path).removeprefix(spell(folder))
+    return None
+
+
+def _of_folder(config: CheckpointConfig, folder: str) -> CheckpointConfig:
+    """A checkpoint folder without a step is compared with its namesake, and not with some golden step."""
+    dump, golden = Dump(folder), config.golden
+    if dump.own_step is not None and config.step not in (None, dump.own_step):
+        raise ConfigError(f"{folder} is not step {config.step}. Correct one of them.")
+    is_unnumbered = dump.own_step is None and config.step is None and CHECKPOINT_NAME.fullmatch(storage.name(folder))
+    if (
+        golden
+        and is_unnumbered
+        and dump.is_checkpoint_folder
+        and (holder := Dump(golden)).checkpoints()
+        and not holder.is_checkpoint_folder
+    ):
+        golden = storage.join(storage.parent(holder.checkpoints()[0][1]), storage.name(folder))
+    return config.model_copy(update={"test": folder, "golden": golden})
+
+
 def config_for(path: str, step: Step, plan: Plan | None, settings: dict[str, Any]) -> CheckpointConfig:
     """With the keys of the watch that holds `path`, if the plan has watches."""
-    path = storage.absolute(path, is_any_scheme=True)
-    own = {"test": path, "step": Dump(path).own_step if step is None else step}
+    path, settings = storage.absolute(path, is_any_scheme=True), settings | {"step": step}
     watched = {name: plan.watch_config(name, {}).test for name in plan.watch} if plan else {}
-    holding = [name for name, test in watched.items() if f"{storage.real(path)}/".startswith(f"{storage.real(test)}/")]
-    if plan and holding:
-        name = max(holding, key=lambda each: len(watched[each]))
+    for name in sorted(watched, key=lambda each: -len(watched[each])):
         # Under the watch's own spelling, so that its sweep finds this result.
-        own["test"] = watched[name] + storage.real(path).removeprefix(storage.real(watched[name]))
-        if Dump(watched[name]).checkpoint_folder(Dump(path).own_step) == own["test"]:
-            own["test"] = watched[name]
-        return plan.watch_config(name, settings | own)
+        if plan and (folder := _inside(path, watched[name])):
+            return _of_folder(plan.watch_config(name, settings), folder)
     if plan and watched and "output" not in settings:
         raise ConfigError(
             f"No watch of {plan.uri} holds {path}, so its golden side is unknown. Add one, or set output and golden."
         )
-    return CheckpointConfig.parse({"output": DEFAULT_OUTPUT} | settings | own).resolved()
+    return _of_folder(CheckpointConfig.parse({"output": DEFAULT_OUTPUT, **settings, "test": path}).resolved(), path)
 
 
 @dataclass(frozen=True)
@@ -92,7 +112,8 @@ class Sighting:
 
 
 def _step_folder(config: CheckpointConfig) -> str:
-    return storage.join(config.output, "all-steps" if config.step is None else f"step-{config.step}")
+    step = Dump(config.test).own_step if config.step is None else config.step
+    return storage.join(config.output, "no-step" if step is None else f"step-{step}")
 
 
 def _locked(config: CheckpointConfig, waits: bool) -> AbstractContextManager[object]:
@@ -121,13 +142,13 @@ def check_announced(config: CheckpointConfig, run_check: RunCheck) -> tuple[Chec
 
 @dataclass(frozen=True)
 class Swept:
-    step: Step
+    name: str
     report: CheckpointReport | None = None
     waits_because: str | None = None
     error: FeedmillError | None = None
 
 
-def _sweep_step(config: CheckpointConfig, run_check: RunCheck) -> Swept | None:
+def _sweep_one(name: str, config: CheckpointConfig, run_check: RunCheck) -> Swept | None:
     if Sighting.now(config).result():
         return None
     with _locked(config, waits=False):
@@ -138,23 +159,35 @@ def _sweep_step(config: CheckpointConfig, run_check: RunCheck) -> Swept | None:
             why = why or sighting.survey.found.problems[0]["message"]
         # A dump that has stopped short fails one sweep, and not every one after it.
         if why and (age_seconds < config.timeout_seconds or sighting.report()):
-            return Swept(config.step, waits_because=why)
-        return Swept(config.step, _check(sighting, not why, run_check))
+            return Swept(name, waits_because=why)
+        return Swept(name, _check(sighting, not why, run_check))
+
+
+def _dumps_in(config: CheckpointConfig, dump: Dump) -> dict[str, CheckpointConfig]:
+    # One file holds the losses of all steps, so with them the steps cannot be told apart.
+    if config.step is not None or dump.is_checkpoint_folder or "loss" in config.parts:
+        return {storage.name(config.test): config}
+    steps = sorted((step for step in dump.steps(config.parts != ["sparse"]) if step is not None), reverse=True)
+    found = {f"Step {step}": config.model_copy(update={"step": step}) for step in steps}
+    return found | {storage.name(uri): _of_folder(config, uri) for step, uri in dump.checkpoints() if step is None}
 
 
 def sweep(config: CheckpointConfig, run_check: RunCheck) -> Iterator[Swept]:
-    """The steps that have no result yet, the newest first."""
+    """The dumps that have no result yet, the newest first."""
     dump = Dump(config.test)
-    if not dump.list_folder(config.test).folders:
-        yield Swept(None, waits_because=f"{config.test} holds no dump.")
+    if not (folders := dump.list_folder(config.test).folders):
+        yield Swept(config.test, waits_because="It holds no dump.")
         return
-    steps = dump.steps(with_others=config.parts != ["sparse"]) if config.step is None else {config.step}
-    numbered: list[Step] = [*sorted((step for step in steps if step is not None), reverse=True)]
-    for step in numbered or [None]:
+    others = [
+        uri for uri in folders if storage.name(uri) != MODELS and not CHECKPOINT_NAME.fullmatch(storage.name(uri))
+    ]
+    for uri in (uri for uri in others if Dump(uri).checkpoints()):
+        yield Swept(uri, waits_because="It holds another run's dumps, which need a watch of their own.")
+    for name, own in _dumps_in(config, dump).items():
         try:
-            if swept := _sweep_step(config.model_copy(update={"step": step}), run_check):
+            if swept := _sweep_one(name, own, run_check):
                 yield swept
         except BusyError:
-            yield Swept(step, waits_because="Another run is checking it.")
+            yield Swept(name, waits_because="Another run is checking it.")
         except FeedmillError as error:
-            yield Swept(step, error=error)
+            yield Swept(name, error=error)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Literal
+from typing import Literal, cast
 
 from feedmill import storage
 from feedmill.config import JobConfig, Model, nearest
@@ -13,7 +13,8 @@ from feedmill.errors import BusyError, ConfigError, ExitStatus, FeedmillError, N
 from feedmill.inputs import name_some
 from feedmill.manifest import FORMAT_VERSION, Report, SubsetCounts
 from feedmill.plans.config import Plan
-from feedmill.plans.nights import Nights
+from feedmill.plans.nights import PIN, Nights
+from feedmill.records.publish import RecordsReport
 from feedmill.summaries import Summary
 
 RunJob = Callable[[str, JobConfig], Report]
@@ -84,7 +85,7 @@ def chosen_jobs(plan: Plan, date: datetime.date, only: list[str] | None) -> list
 class _Night:
     def __init__(self, plan: Plan, date: datetime.date, names: list[str], run_job: RunJob, in_use: ExitStack) -> None:
         self._plan, self._date, self._names, self._run_job, self._in_use = plan, date, names, run_job, in_use
-        self._started, self._told = time.monotonic(), set[str]()
+        self._waiting_since, self._told = dict[str, float](), set[str]()
         self.outcomes: dict[str, JobOutcome] = {}
 
     def _wait(self, why: str) -> None:
@@ -98,9 +99,10 @@ class _Night:
         with suppress(TransientStorageError):
             found = storage.stat_many(markers)
             missing = [uri for uri in markers if uri not in found]
-        if missing and time.monotonic() - self._started >= minutes * 60:
+        since = self._waiting_since.setdefault(name, time.monotonic())
+        if missing and time.monotonic() - since >= minutes * 60:
             raise NotReadyError(
-                f"{name_some(missing)} did not appear within {minutes:g} minutes. Once the data is whole, run: "
+                f"{name_some(missing)} did not appear as a file within {minutes:g} minutes. Once it has, run: "
                 f"feedmill nightly {self._plan.uri} --date {self._date}"
             )
         if missing:
@@ -120,12 +122,19 @@ class _Night:
     def _run(self, name: str, nights: Nights) -> JobOutcome:
         plan, planned, folder = self._plan, self._plan.jobs[name], nights.new_folder(self._date)
         config = plan.job_config(name, self._date, folder, {need: self._folder_of_need(need) for need in planned.needs})
+        if has_history := bool(getattr(config, "map_history", None)):
+            nights.check_history()
         run = nights.begin(self._date, planned.job, config.target)
         report = self._run_job(planned.job, config)
         self._in_use.enter_context(nights.in_use(folder))
-        is_latest, warnings, pruned = nights.succeed(run), list(report.warning_texts()), []
+        ids = sum(slot.values for slot in cast(RecordsReport, report).feature_map.slots) if has_history else 0
+        is_latest, warnings, pruned = nights.succeed(run, ids), list(report.warning_texts()), []
         try:
-            pruned = nights.prune(planned.keep or plan.keep, run)
+            if self._date < (first_kept := nights.first_kept(planned.keep or plan.keep)):
+                warnings.append(
+                    f"keep will remove {folder} at the job's next run. To spare it, put a file {PIN} in it."
+                )
+            pruned = nights.prune(first_kept, run)
         except FeedmillError as error:
             warnings.append(f"Old nights are not all pruned: {error}")
         return JobOutcome(

@@ -18,6 +18,7 @@ from feedmill.manifest import FORMAT_VERSION, RelativePath, read_stored
 from feedmill.outputs import HIDDEN_FOLDER, Output
 from feedmill.publishing import Publisher
 from feedmill.records.config import MAP_FILE
+from feedmill.records.feature_map import FeatureMap
 
 LEDGER, PIN = "nights.json", "PINNED"
 
@@ -32,6 +33,8 @@ class Run(Model):
     """Of its output in that folder."""
     page_name: str
     status: Status = "unfinished"
+    ids: int = 0
+    """How many values the job's feature map had after it."""
 
 
 class Ledger(Model):
@@ -60,10 +63,8 @@ class Nights:
         self._lock.check()
         storage.write_bytes(self._uri(name), f"{model.model_dump_json(indent=1)}\n".encode(), self._uri(HIDDEN_FOLDER))
 
-    def _mark(self, run: Run, status: Status) -> None:
-        self._runs = [
-            each.model_copy(update={"status": status}) if each.folder == run.folder else each for each in self._runs
-        ]
+    def _mark(self, run: Run, **changes: object) -> None:
+        self._runs = [each.model_copy(update=changes) if each.folder == run.folder else each for each in self._runs]
         self._store(LEDGER, Ledger(runs=self._runs))
 
     def _output_of(self, run: Run) -> Output:
@@ -82,21 +83,26 @@ class Nights:
         names = (f"{date}.{number}" if number > 1 else str(date) for number in itertools.count(1))
         return self._uri(next(name for name in names if name not in taken))
 
+    def check_history(self) -> None:
+        """A head that is lost, or restored from too old a copy, would give out ids again."""
+        fullest, uri = max(reversed(self._runs), key=lambda run: run.ids, default=None), self._uri(MAP_FILE)
+        if fullest and fullest.ids:
+            slots = FeatureMap.read(uri).layout.slots.values() if storage.stat(uri) else ()
+            if sum(slot.values for slot in slots) < fullest.ids:
+                raise InputError(
+                    f"{uri} is missing or out of date, so values would get new ids. "
+                    f"Copy {self._uri(fullest.folder, MAP_FILE)} there."
+                )
+
     def begin(self, date: datetime.date, job: str, output: Output) -> Run:
-        has_given_ids = any((run.job, run.status) == ("records", "ok") for run in self._runs)
-        if job == "records" and has_given_ids and not storage.stat(self._uri(MAP_FILE)):
-            raise InputError(
-                f"{self._uri(MAP_FILE)} is missing, so values would get new ids. "
-                f"Copy it back from the last good run that {LEDGER} lists."
-            )
         run = Run(folder=storage.name(output.folder), date=date, job=job, name=output.name, page_name=output.page_name)
         self._runs = [*self._runs, run]
         self._store(LEDGER, Ledger(runs=self._runs))
         return run
 
-    def succeed(self, run: Run) -> bool:
+    def succeed(self, run: Run, ids: int) -> bool:
         """Whether `latest` has moved to it."""
-        self._mark(run, "ok")
+        self._mark(run, status="ok", ids=ids)
         if (latest := read_stored(self._uri(LATEST), Latest)) and latest.date > run.date:
             return False
         self._store(LATEST, Latest(date=run.date, folder=run.folder, path=self._uri(run.folder)))
@@ -107,12 +113,17 @@ class Nights:
         output = next(self._output_of(run) for run in self._runs if self._uri(run.folder) == folder)
         return locks.held(output.lock_uri, output.folder)
 
-    def prune(self, keep: int | None, own: Run) -> list[str]:
-        """Remove the nights before the last `keep` good ones, and what failed runs left without a report."""
+    def first_kept(self, keep: int | None) -> datetime.date:
+        good = {
+            run.date for run in self._runs if run.status == "ok" and storage.stat(self._output_of(run).manifest_uri)
+        }
+        return sorted(good)[-keep] if keep and len(good) >= keep else datetime.date.min
+
+    def prune(self, first_kept: datetime.date, own: Run) -> list[str]:
+        """Remove the nights before that date, and what failed runs left without a report."""
         latest, removed = read_stored(self._uri(LATEST), Latest), []
-        good = sorted({run.date for run in self._runs if run.status == "ok"})
-        first_kept = good[-keep] if keep and len(good) >= keep else datetime.date.min
-        present = set(storage.list_folder(self.folder).folders)
+        # What a link leads to has been moved away by someone who wants it.
+        present = {folder for folder in storage.list_folder(self.folder).folders if not storage.is_link(folder)}
         for run in self._runs:
             output = self._output_of(run)
             is_spared = run.folder in (own.folder, latest and latest.folder)
@@ -128,7 +139,7 @@ class Nights:
         output = self._output_of(run)
         try:
             with Publisher(output, run.job) as publisher:
-                self._mark(run, "pruned")
+                self._mark(run, status="pruned")
                 publisher.withdraw()
         except BusyError:
             return False

@@ -11,9 +11,9 @@ MOST_DAYS = 10_000
 FORMS = "{date}, {date-1}, {date:%Y/%m/%d}, {date-6..date} or {2026-01-31..date}"
 
 _DAY = r"date(?:[+-][0-9]{1,4})?|[0-9]{4}-[0-9]{2}-[0-9]{2}"
-_DATES = re.compile(rf"\{{({_DAY})(?:\.\.({_DAY}))?(?::([^{{}}]+))?\}}")
+_DATES = re.compile(rf"\{{({_DAY})(?:\.\.({_DAY}))?(?::([^{{}}]*%[^{{}}]+))?\}}")
 _NEED = re.compile(r"\{needs\.([^{}]*)\}")
-_MISSPELT = re.compile(r"\$\{[^}]*\}|\{\s*date[^{}]*\}", re.IGNORECASE)
+_MISSPELT = re.compile(r"\$\{[^}]*\}|\{\s*(date|today|yesterday|need\.)[^{}]*\}", re.IGNORECASE)
 
 
 def _day(word: str, date: datetime.date) -> datetime.date:

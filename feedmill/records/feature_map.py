@@ -18,6 +18,7 @@ import xxhash
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import InputError
+from feedmill.latest import follow_latest
 from feedmill.manifest import FORMAT_VERSION, parse_stored
 from feedmill.records.cells import MISSING, Array
 from feedmill.records.config import MAP_FILE
@@ -75,7 +76,7 @@ def places_in(keys: Any, known: Any) -> Array:
 
 
 def locate(path: str) -> str:
-    uri = storage.absolute(path)
+    uri = follow_latest(storage.absolute(path))
     return uri if storage.stat(uri) else storage.join(uri, MAP_FILE)
 
 

@@ -68,6 +68,28 @@ def test_a_notice_and_a_sweep_share_their_results(flows, prefect):
     assert flows.dump("golden", 1).folder.startswith(os.path.abspath("feedmill-checks/step-1/"))
 
 
+def test_a_notice_checks_the_folder_that_it_names_and_a_sweep_finds_one_without_a_step(flows):
+    plan = watch(ready="now")
+    for side, keys in (("dumps", [1]), ("golden", [2])):
+        save(side, 1), write_table(f"{side}/sparse-final/users", keys)
+    write_table("dumps/other-run/sparse-model-1/users", [1])
+    settle()
+    with pytest.raises(VerdictError, match="mismatch"):
+        flows.dump("dumps/sparse-final", None, plan)
+    assert verdicts(flows, plan) == [f"{os.getcwd()}/dumps/other-run: waiting", "Step 1: match"]
+    with pytest.raises(FeedmillError, match="sparse-final: mismatch"):
+        flows.sweep(watch(ready="now", atol=1), "model")
+    with pytest.raises(ConfigError, match="is not step 2"):
+        flows.dump("dumps/sparse-model-1", 2, plan)
+
+
+def test_losses_of_steps_without_a_checkpoint_are_swept_too(flows):
+    for side, loss in (("dumps", 9.0), ("golden", 0.4)):
+        save(side, 1), put(f"{side}/03dump_loss/0_rank_loss.json", b'{"1": 0.5, "2": %f}' % loss)
+    with pytest.raises(FeedmillError, match="dumps: mismatch"):
+        flows.sweep(watch(ready="now", parts=["sparse", "loss"]), "model")
+
+
 def test_a_mismatch_fails_its_run_once_with_the_report_and_other_dumps_go_on(flows, prefect):
     plan = watch()
     for step, keys in ((1, (1, 2)), (2, (1, 3))):

@@ -59,6 +59,8 @@ def test_dates_and_needs_are_filled_in(written, filled):
         ({"jobs": {"a": CLICKS | {"waitfor": "x"}}}, "jobs.a: Unknown key waitfor. Did you mean wait_for"),
         ({"jobs": {"a": CLICKS | {"wait_for": "{date - 1}"}}}, "does not fill in {date - 1}"),
         ({"jobs": {"a": CLICKS | {"wait_for": "{date..date-1}"}}}, "A range needs 1 to"),
+        ({"jobs": {"a": CLICKS | {"wait_for": "{date:YYYYMMDD}"}}}, "does not fill in {date:YYYYMMDD}"),
+        ({"watch": {"a": {"config": {"test": "x/{step}"}}}}, "finds the steps itself"),
         ({"jobs": {"../a": CLICKS}}, "should match pattern"),
         ({"jobs": {"a": CLICKS}, "timezone": "CEST"}, "no time zone"),
         ({"jobs": {"a": CLICKS}, "output": "out/{date}"}, "dated folder"),
@@ -131,6 +133,28 @@ def test_a_backfill_extends_the_same_ids_and_leaves_latest_alone():
     assert all(ids(f"out/clicks/{name}").items() <= head.items() for name in nights())
     os.remove("out/clicks/feature_map.parquet")
     assert "values would get new ids" in run_night(6)["clicks"].error
+    shutil.copy("out/clicks/2026-03-06/feature_map.parquet", "out/clicks")
+    assert run_night(6)["clicks"].error.endswith("2026-03-06.2/feature_map.parquet there.")
+
+
+def test_a_frozen_job_can_be_run_again_on_an_earlier_nights_map():
+    frozen = CLICKS["config"] | {"feature_map": "{needs.clicks}", "map_mode": "frozen"}
+    write_plan(jobs={"clicks": CLICKS, "holdout": CLICKS | {"needs": "clicks", "config": frozen}})
+    for day, city in enumerate("ab", 1):
+        write_day(f"2026-03-0{day}", city)
+        run_night(day)
+    assert ids(run_night(1, ["holdout"])["holdout"].folder) == ids("out/clicks/2026-03-01")
+
+
+def test_pruning_follows_no_link_and_counts_no_night_that_is_gone():
+    write_plan(jobs={"clicks": CLICKS}, keep=2)
+    for day in range(1, 5):
+        write_day(f"2026-03-0{day}", "a")
+    run_night(1), run_night(2)
+    os.symlink(os.path.abspath(shutil.move("out/clicks/2026-03-01", "archive")), "out/clicks/2026-03-01")
+    run_night(3)
+    shutil.rmtree("out/clicks/2026-03-03")
+    assert (run_night(4)["clicks"].pruned, cli("verify", "archive").status) == ([], 0)
 
 
 def test_ids_of_a_run_that_dies_before_publishing_are_never_given_again(monkeypatch):
@@ -163,7 +187,7 @@ def test_keep_counts_good_nights_and_spares_pinned_ones_running_ones_and_other_p
         "out/clicks/2026-03-02/train/notes.txt"
     ]
     assert cli("verify", "out/clicks/2026-03-01").status == cli("verify", "out/clicks/2026-03-03").status == 0
-    run_night(4)
+    assert "keep will remove" in run_night(4)["clicks"].warnings[0]
     assert [name[8:] for name in nights()] == ["01", "02", "04.2", "05", "07", "07.2"]
 
 
@@ -182,7 +206,7 @@ def test_a_failed_job_stops_only_those_that_need_it_and_fails_the_run(prefect):
     assert "has no good run" in run_night(1, ["after"])["after"].error
     put(f"logs/{DAY}.done", b"")
     assert [run_night(1, [name])[name].status for name in ("late", "after")] == ["ok", "ok"]
-    assert ids("out/after/2026-03-01") == ids("out/late")
+    assert ids("out/after/2026-03-01") == ids("out/late/latest")
 
 
 def test_a_job_that_waits_for_a_marker_or_another_run_holds_up_no_other(monkeypatch):
