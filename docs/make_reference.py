@@ -3,7 +3,7 @@
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.cli.options import describe_default, describe_key
 from feedmill.config import own_fields_first
-from feedmill.corpus.config import MergeConfig, TokenizeConfig
+from feedmill.corpus.config import MergeConfig, Source, TokenizeConfig
 from feedmill.plans.config import Plan, PlannedJob, Watch
 from feedmill.records.config import RecordsConfig
 from feedmill.records.recipe import Column, Recipe
@@ -12,6 +12,7 @@ from feedmill.tasklogs.config import TasklogsConfig
 
 MODELS = {
     "tokenize": TokenizeConfig,
+    "A source of a mix": Source,
     "merge": MergeConfig,
     "records": RecordsConfig,
     "A recipe": Recipe,

@@ -146,6 +146,10 @@ class JobConfig(Settings):
     def target(self) -> "Output":
         raise NotImplementedError
 
+    @property
+    def uses_dask(self) -> bool:
+        return self.runner == "dask" or bool(self.dask_address)
+
     def own_work_dir(self, output_name: str) -> str | None:
         return self.work_dir and storage.join(self.work_dir, self.work_name or output_name)
 

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Protocol
@@ -27,6 +28,26 @@ class Lock(Protocol):
         """Fail unless the lock is still ours."""
 
     def release(self) -> None: ...
+
+    def lent(self) -> "Lock":
+        """For a worker on another machine, which can only check it."""
+
+
+@dataclass(frozen=True)
+class _Lent:
+    uri: str
+    owner: bytes
+    guarded: str
+
+    def check(self) -> None:
+        if not (storage.read_if_present(self.uri) or b"").startswith(self.owner):
+            raise _lost(self.guarded)
+
+    def release(self) -> None:
+        """That is for its holder."""
+
+    def lent(self) -> Lock:
+        return self
 
 
 def acquire(uri: str, guarded: str) -> Lock:
@@ -62,6 +83,7 @@ def _lost(guarded: str) -> NotReadyError:
 class FileLock:
     def __init__(self, path: str, guarded: str) -> None:
         self._path, self._guarded = Path(path), guarded
+        self._owner = uuid.uuid4().hex.encode()
         with storage.backend(guarded):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("ab")
@@ -70,7 +92,16 @@ class FileLock:
             except BlockingIOError:
                 self._file.close()
                 raise _busy(guarded) from None
+            self._file.truncate(0)  # so the workers of a dead holder see that they have lost it
         self._taken = storage.stat(path)
+
+    def lent(self) -> Lock:
+        self.check()
+        with storage.backend(self._guarded):
+            self._file.write(self._owner)
+            self._file.flush()
+        self._taken = storage.stat(str(self._path))
+        return _Lent(str(self._path), self._owner, self._guarded)
 
     def check(self) -> None:
         # Once the file is deleted, another run can lock a new one of the same name.
@@ -142,6 +173,9 @@ class Lease:
         with self._renewing:
             if self._released.is_set() or not self._write():
                 raise _lost(self._guarded)
+
+    def lent(self) -> Lock:
+        return _Lent(self._uri, self._owner, self._guarded)
 
     def release(self) -> None:
         with self._renewing, suppress(FeedmillError):  # a lease that is left behind expires

@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 from collections import Counter
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -13,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from feedmill import __version__, storage
 from feedmill.config import Model
 from feedmill.errors import InputError
-from feedmill.hashing import hash_blocks
+from feedmill.hashing import content_hasher, hash_blocks
 from feedmill.summaries import count
 
 FORMAT_VERSION = 1
@@ -40,7 +41,17 @@ RelativePath = Annotated[str, AfterValidator(_stay_inside)]
 class OutputFile(Model):
     path: RelativePath
     size_bytes: int
-    sha256: str
+    sha256: str | None
+    """None for a large file that was joined on the server, and so never read whole."""
+    pieces: list[tuple[int, str]] = Field([], exclude_if=lambda pieces: not pieces)
+    """For that file, the size and XXH3-128 of each stretch."""
+
+    def _has_its_hash(self, uri: str) -> bool:
+        if self.sha256:
+            return hash_blocks(storage.read_blocks(uri), hashlib.sha256()) == self.sha256
+        spans = pairwise(accumulate((size_bytes for size_bytes, _ in self.pieces), initial=0))
+        found = (hash_blocks(storage.read_blocks(uri, *span), content_hasher()) for span in spans)
+        return bool(self.pieces) and all(each == piece[1] for each, piece in zip(found, self.pieces, strict=True))
 
     def problem(self, folder: str) -> str | None:
         """How the stored file differs from this entry, if it does."""
@@ -50,8 +61,9 @@ class OutputFile(Model):
             return f"{uri} is missing."
         if info.size_bytes != self.size_bytes:
             return f"{uri} has {info.size_bytes:,} bytes, but the manifest says {self.size_bytes:,}."
-        if hash_blocks(storage.read_blocks(uri), hashlib.sha256()) != self.sha256:
-            return f"{uri} has changed since it was written: its SHA-256 differs from the manifest's."
+        if not self._has_its_hash(uri):
+            kind = "SHA-256" if self.sha256 else "hash"
+            return f"{uri} has changed since it was written: its {kind} differs from the manifest's."
         return None
 
 
@@ -97,6 +109,8 @@ class Report(Model):
     """Where the outputs were written. Their paths start from the manifest's own folder."""
     name: str
     outputs: list[OutputFile]
+    borrowed: dict[str, list[OutputFile]] = {}
+    """By their folder, files that the outputs name and that other outputs share."""
     subsets: SubsetCounts
     rows: Rows
     warnings: list[str]

@@ -14,7 +14,7 @@ from feedmill.manifest import REJECTS_SUFFIX, DamagedRecordError, Report, read_s
 MANIFEST_SUFFIX, JOURNAL_SUFFIX = ".manifest.json", ".journal.json"
 HIDDEN_FOLDER, PAGE = ".feedmill", "report.html"
 WORK_ENTRIES = ("subsets", "encoded", "tokenizer", "work-lock", "rejects-of-failed-run.jsonl")
-_SIDE_FILE = re.compile(r"(.+)\.[a-z]+\.(jsonl?|html)")
+_SIDE_FILE = re.compile(r"(.+)\.(manifest|rejects|packs|blend|report)\.(jsonl?|html|txt)")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ A stage remembers its last good run in `memo.json`: the cuts and content hashes 
 version. The memo only saves reading. Without it, subsets are hashed again and find the same receipts.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -25,7 +25,7 @@ from feedmill.subsets import Subset, SubsetReader, hash_content
 Build = Callable[[SubsetReader, WorkFiles], Tally]
 
 # Cutting a remote file is mostly waiting.
-CUTTING_THREADS = 8
+CUTTING_THREADS, FILES_A_TURN = 16, 1024
 
 
 class Memo(Model):
@@ -102,13 +102,13 @@ class Plan:
             for file, subsets in _by_file(done)
         ]
 
-    def finish(self, done: Sequence[Done], keep_subsets: bool) -> None:
+    def finish(self, done: Sequence[Done], keep_subsets: bool, also: Iterable[Receipt] = ()) -> None:
         """After a success: remember the hashes, and remove the work that is no longer needed."""
         subsets = {file.uri: subsets if file.settled else [] for file, subsets in _by_file(done)}
         memo = Memo(recipe=self.stage.recipe, cutting=self.cutting, subsets=subsets)
         if memo != self.memo:
             storage.write_bytes(_memo_uri(self.stage), memo.model_dump_json().encode())
-        self.stage.keep_only(item.receipt for item in done if keep_subsets)
+        self.stage.keep_only([*(item.receipt for item in done), *also] if keep_subsets else [])
 
 
 def _by_file(done: Sequence[Done]) -> Iterator[tuple[FileInfo, list[Subset]]]:
@@ -136,7 +136,8 @@ def make_plan(
         return known if known and known[0].file.version == file.version else cut(file)
 
     with ThreadPoolExecutor(CUTTING_THREADS) as pool:
-        by_file = list(pool.map(subsets_of, files))
+        turns = (pool.map(subsets_of, files[at : at + FILES_A_TURN]) for at in range(0, len(files), FILES_A_TURN))
+        by_file = [subsets for turn in turns for subsets in turn]
     subsets, stored_keys = (
         [subset for of_file in by_file for subset in of_file],
         set() if force else stage.stored_keys(),

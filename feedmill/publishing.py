@@ -62,6 +62,13 @@ class Publisher:
             self.release()
             raise
 
+    def __getstate__(self) -> tuple[Output, list[locks.Lock]]:
+        return self.output, [lock.lent() for lock in self._locks]
+
+    def __setstate__(self, state: tuple[Output, list[locks.Lock]]) -> None:
+        self.output, self._locks = state
+        self._swap = Swap(self.output, self.check_locks)
+
     def __enter__(self) -> Self:
         return self
 
@@ -147,9 +154,9 @@ class Publisher:
             storage.remove_folder_if_empty(self.output.uri(folder))
 
     def _notices(self, before: dict[str, OutputFile], files: list[OutputFile]) -> list[str]:
-        changed = [
-            file.path for file in files if file.path.endswith((".bin", ".idx")) and before.get(file.path) != file
-        ]
+        # A part lies in a folder, and its name changes with its content.
+        datasets = (file for file in files if file.path.endswith((".bin", ".idx")) and "/" not in file.path)
+        changed = [file.path for file in datasets if before.get(file.path) != file]
         staying = {self.output.rejects_path, *(file.path for file in files)}
         notices = []
         if storage.stat_many(map(self.output.uri, changed)):
@@ -173,7 +180,11 @@ class Publisher:
     def _versions(self, files: list[OutputFile]) -> dict[str, str]:
         infos = storage.stat_many(self.output.uri(file.path) for file in files)
         found = ((file, infos.get(self.output.uri(file.path))) for file in files)
-        return {file.path: f"{file.path} {file.sha256} {info.version}" for file, info in found if info}
+        return {
+            file.path: f"{file.path} {file.sha256 or key_of(file.pieces)} {info.version}"
+            for file, info in found
+            if info
+        }
 
     def _remember_versions(self, files: list[OutputFile]) -> None:
         storage.write_bytes(self._versions_uri, json.dumps(list(self._versions(files).values())).encode())

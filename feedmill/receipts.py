@@ -8,7 +8,7 @@ stage's recipe and of the content that was read, so a receipt can be absent but 
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
 from typing import IO, Any
@@ -154,6 +154,15 @@ class Stage(Model):
         if not is_whole:
             storage.remove(self.receipt_uri(receipt.key))
             raise NotReadyError(f"{uri}: this work file is damaged. Run again, and it will be rebuilt.")
+
+    def describe(self, receipts: Sequence[Receipt], role: str) -> list[storage.FileInfo]:
+        """For a server that copies these work files. One whose version is not its receipt's is checked first."""
+        uris = [storage.join(self.folder, receipt.files[role].name) for receipt in receipts]
+        found = storage.stat_many(uris)
+        for uri, receipt in zip(uris, receipts, strict=True):
+            if uri not in found or found[uri].version != receipt.files[role].version:
+                sum(map(len, self.read(receipt, role)))
+        return [found[uri] for uri in uris]
 
     def read_bytes(self, receipt: Receipt, role: str) -> bytes:
         return b"".join(self.read(receipt, role))

@@ -7,7 +7,7 @@ nothing that comes later in the file, and an appended tail moves none of them.
 import io
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from enum import StrEnum
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -18,12 +18,14 @@ from feedmill.errors import InputError, first_line
 from feedmill.hashing import content_hasher, hash_blocks, key_of
 from feedmill.inputs import compression_of
 from feedmill.storage import BLOCK_BYTES, FileInfo
+from feedmill.storage.held_span import HeldSpan
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 
 HEAD_BYTES = 2**16
+MOST_HELD_BYTES = 2**28
 CACHED_BYTES = 2**19  # fits the CPU's cache
 _REST_OF_QUOTED = re.compile(rb'(?:[^"]++|"")*+"')
 
@@ -132,10 +134,10 @@ def line_in_file(subset: Subset, line_in_subset: int) -> int:
 
 
 @contextmanager
-def open_parquet(uri: str) -> Iterator[Any]:
+def open_parquet(uri: str, file: Any = None) -> Iterator[Any]:
     import pyarrow.parquet
 
-    with storage.open_file(uri) as file, unreadable_as("Parquet", uri):
+    with nullcontext(file) if file else storage.open_file(uri) as file, unreadable_as("Parquet", uri):
         yield pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
 
 
@@ -186,23 +188,31 @@ def _line_blocks(subset: Subset) -> Generator[bytes, None, None]:
             yield file.readline()
 
 
-def _row_group_blocks(subset: Subset) -> Generator[bytes, None, None]:
-    with open_parquet(subset.file.uri) as parquet:
-        yield parquet.schema_arrow.remove_metadata().serialize().to_pybytes()
-        groups = [parquet.metadata.row_group(index) for index in range(subset.start, subset.end)]
-    with storage.open_file(subset.file.uri) as file:
-        for column in (column for group in groups for column in _columns(group)):
+def _spans(parquet: Any, subset: Subset) -> Iterator[tuple[Any, int, int]]:
+    """Each column of each of the subset's row groups, with its bytes' place."""
+    for group in map(parquet.metadata.row_group, range(subset.start, subset.end)):
+        for column in _columns(group):
+            start = min(filter(None, [column.dictionary_page_offset, column.data_page_offset]), default=0)
+            yield column, start, start + column.total_compressed_size
+
+
+def _row_group_blocks(subset: Subset, held: HeldSpan | None) -> Generator[bytes, None, None]:
+    with nullcontext(held) if held else storage.open_file(subset.file.uri) as file:
+        with open_parquet(subset.file.uri, file) as parquet:
+            yield parquet.schema_arrow.remove_metadata().serialize().to_pybytes()
+            spans = list(_spans(parquet, subset))
+        for column, start, end in spans:
             yield f"{column.compression} {column.num_values}".encode()
-            file.seek(min(filter(None, [column.dictionary_page_offset, column.data_page_offset]), default=0))
-            for done in range(0, column.total_compressed_size, BLOCK_BYTES):
-                yield file.read(min(BLOCK_BYTES, column.total_compressed_size - done))
+            file.seek(start)
+            for done in range(start, end, BLOCK_BYTES):
+                yield file.read(min(BLOCK_BYTES, end - done))
 
 
-def _blocks(subset: Subset) -> Generator[bytes, None, None]:
+def _blocks(subset: Subset, held: HeldSpan | None = None) -> Generator[bytes, None, None]:
     if subset.cut is Cut.LINES:
         yield from _line_blocks(subset)
     elif subset.cut is Cut.ROW_GROUPS:
-        yield from _row_group_blocks(subset)
+        yield from _row_group_blocks(subset, held)
     else:
         yield from storage.read_blocks(subset.file.uri, subset.start, subset.end)
 
@@ -250,6 +260,24 @@ class SubsetReader(io.RawIOBase):
         """The bytes, decompressed."""
         with decompressed(self.subset.file.uri, self) as stream:
             yield stream
+
+    @contextmanager
+    def parquet(self) -> Iterator[Any]:
+        """Arrow and the hash each go through the row groups. From S3 they are fetched once for both, if they fit."""
+        uri = self.subset.file.uri
+        with open_parquet(uri) as parquet:
+            places = [place for _, *span in _spans(parquet, self.subset) for place in span] or [0]
+            start, end = min(places), max(places)
+            if storage.is_local(uri) or end - start > MOST_HELD_BYTES:
+                yield parquet
+                return
+        self._blocks = _blocks(self.subset, held := HeldSpan(storage.open_file(uri), start, end))
+        with open_parquet(uri, held) as parquet:
+            yield parquet
+
+    @property
+    def read_bytes(self) -> int:
+        return self.subset.size_bytes - self._unreported_bytes
 
     def content_hash(self) -> str:
         """The hash of the whole subset: what was parsed, and whatever the parser left unread."""

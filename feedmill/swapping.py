@@ -39,6 +39,7 @@ class Staging:
     def __init__(self, output: Output) -> None:
         self._output = output
         self._writers: list[storage.Writer] = []
+        self._joined: list[str] = []
         self._finished: list[OutputFile] = []
         self._new: dict[str, storage.Ticket] = {}
         self._never_absent: dict[str, storage.Ticket] = {}
@@ -58,6 +59,17 @@ class Staging:
         (self._never_absent if is_never_absent else self._new)[path] = writer.finish()
         self._finished.append(OutputFile(path=path, size_bytes=writer.size_bytes, sha256=writer.digest))
 
+    def join(self, file: OutputFile, sources: list[storage.FileInfo]) -> None:
+        """Have the server make the file of these."""
+        storage.abandon_uploads(uri := self._output.uri(file.path), exact=True)
+        self._joined.append(uri)
+        self._new[file.path] = storage.join_on_server(uri, sources, self._output.scratch_uri(file.path))
+        self._finished.append(file)
+
+    def adopt(self, file: OutputFile) -> None:
+        """List a file that is in its place already, under a name that no other content ever has."""
+        self._finished.append(file)
+
     def keep(self, file: OutputFile) -> bool:
         """Take over a published file without writing it again, if the storage can. On S3 it stays where it is."""
         if not storage.is_s3(self._output.folder):
@@ -76,6 +88,9 @@ class Staging:
         for writer in self._writers:
             with suppress(FeedmillError):  # the error that got us here matters more
                 writer.abort()
+        for uri in self._joined:
+            with suppress(FeedmillError):
+                storage.abandon_uploads(uri, exact=True)
 
 
 def _indexes_last(path: str) -> tuple[bool, str]:

@@ -38,7 +38,6 @@ class Workload(Model):
 class Execution(Model):
     runner: Literal["threads", "processes", "dask"]
     workers: int
-    dask_address: str | None = None
 
     @property
     def threads(self) -> int:
@@ -61,10 +60,10 @@ def usable_cores() -> int:
 def choose_execution(config: JobConfig, work: Workload) -> Execution:
     workers = config.workers or usable_cores()
     threads = Execution(runner="threads", workers=workers)
+    if config.uses_dask:
+        return Execution(runner="dask", workers=workers)
     if config.runner == "threads" or not work.subsets:
         return threads
-    if config.runner == "dask" or config.dask_address:
-        return Execution(runner="dask", workers=workers, dask_address=config.dask_address)
     processes = Execution(runner="processes", workers=min(workers, work.subsets))
     total_seconds = work.python_seconds + work.native_seconds
     cores = min(workers, usable_cores())

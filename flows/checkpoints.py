@@ -10,7 +10,7 @@ from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import Facts, conclude
 from feedmill.checkpoints.publish import CheckpointReport, Outcome, VerdictError, refuse_writing_into_inputs
 from feedmill.checkpoints.survey import Survey
-from feedmill.flows.running import in_groups, map_task, run
+from feedmill.flows.running import in_groups, map_task, run, run_here
 from feedmill.flows.showing import job_flow, present
 from feedmill.tasks import checkpoints as tasks
 from feedmill.tasks.common import claim_output
@@ -23,9 +23,9 @@ def checkpoint(config: CheckpointConfig) -> CheckpointReport:
     config = config.resolved()
     refuse_writing_into_inputs(config)
     deadline = time.monotonic() + config.timeout_seconds
-    with run(claim_output, config.target, "checkpoint") as publisher:
+    with run_here(claim_output, config.target, "checkpoint") as publisher:
         while True:
-            survey = run(tasks.wait_for_dump, config, deadline)
+            survey = run_here(tasks.wait_for_dump, config, deadline)
             facts, outcomes = _examine(config, survey)
             has_changed = any(problem["code"] == "changed" for problem in facts["problems"])
             if not has_changed or config.ready == "now" or time.monotonic() >= deadline:

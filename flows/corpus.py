@@ -1,13 +1,15 @@
 """The flows `tokenize` and `merge`."""
 
+from feedmill import progress
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.merge import MergeReport
+from feedmill.corpus.mixes import collect_parts
+from feedmill.corpus.plan import Corpus, TokenizePlan
 from feedmill.corpus.publish import TokenizeReport, collect_subsets
 from feedmill.corpus.tokenizer.encoder import EngineMismatchError
 from feedmill.corpus.tokenizer.resolve import distrust_fast_engine
-from feedmill.flows.running import mapped_subsets, run
+from feedmill.flows.running import in_groups, mapped, mapped_subsets, run, run_here
 from feedmill.flows.showing import job_flow, present
-from feedmill.inputs import Inputs
 from feedmill.publishing import Publisher
 from feedmill.tasks import corpus as tasks
 from feedmill.tasks.common import claim_output
@@ -19,27 +21,39 @@ def tokenize(config: TokenizeConfig) -> TokenizeReport | MergeReport:
     config = config.resolved()
     if config.merge_group_keys:
         return merge(config.as_merge())
-    inputs = run(tasks.list_inputs, config)
-    with run(claim_output, config.target, "tokenize") as publisher:
+    inputs = run_here(tasks.list_inputs, config)
+    with run_here(claim_output, config.target, "tokenize") as publisher:
         return _tokenize(config, inputs, publisher)
 
 
-def _tokenize(config: TokenizeConfig, inputs: Inputs, publisher: Publisher) -> TokenizeReport:
-    tokenizer = run(tasks.resolve_tokenizer, config)
+def _tokenize(config: TokenizeConfig, inputs: Corpus, publisher: Publisher) -> TokenizeReport:
+    tokenizer = run_here(tasks.resolve_tokenizer, config)
     plan = run(tasks.plan_subsets, config, inputs, tokenizer)
     try:
-        with mapped_subsets(tasks.tokenize_subset, "Tokenizing", plan.work, plan.build, plan.execution) as results:
-            done = collect_subsets(plan, results)
+        return present((_merged if config.merge else _in_parts)(plan, publisher), publisher)
     except EngineMismatchError as error:
         distrust_fast_engine(tokenizer, str(error))
         return _tokenize(config, inputs, publisher)
-    return present(run(tasks.merge_indexed, plan, done, publisher), publisher)
+
+
+def _merged(plan: TokenizePlan, publisher: Publisher) -> TokenizeReport:
+    with mapped_subsets(tasks.tokenize_subset, "Tokenizing", plan.work, plan.build, plan.execution) as results:
+        done = collect_subsets(plan, results)
+    return run(tasks.merge_indexed, plan, done, publisher)
+
+
+def _in_parts(plan: TokenizePlan, publisher: Publisher) -> TokenizeReport:
+    groups = [tasks.PartGroup(plan.part_maker, parts) for parts in in_groups(plan.parts)]
+    progress.begin("Tokenizing", sum(subset.size_bytes for subset in plan.work.subsets))
+    with mapped(tasks.tokenize_parts, groups, plan.execution, lambda part: part.size_bytes) as results:
+        parts, done = collect_parts(plan, results)
+    return run(tasks.publish_parts, plan, parts, done, publisher)
 
 
 @job_flow
 def merge(config: MergeConfig) -> MergeReport:
     """Join existing Megatron datasets."""
     config = config.resolved()
-    with run(claim_output, config.target, "merge") as publisher:
+    with run_here(claim_output, config.target, "merge") as publisher:
         plan = run(tasks.check_datasets, config)
         return present(run(tasks.merge_datasets, plan, publisher), publisher)

@@ -1,7 +1,7 @@
 """The flow `records`."""
 
 from feedmill import progress
-from feedmill.flows.running import in_groups, map_task, mapped_subsets, run
+from feedmill.flows.running import in_groups, map_task, mapped_subsets, run, run_here
 from feedmill.flows.showing import job_flow, present
 from feedmill.records.config import RecordsConfig
 from feedmill.records.publish import RecordsReport
@@ -14,7 +14,7 @@ from feedmill.tasks.common import claim_output
 def records(config: RecordsConfig) -> RecordsReport:
     """Turn tables into a feature map and TFRecords, keeping every id that an earlier map gave."""
     config = config.resolved()
-    with run(claim_output, config.target, "records") as publisher:
+    with run_here(claim_output, config.target, "records") as publisher:
         scan = run(tasks.plan_subsets, config)
         with mapped_subsets(tasks.scan_subset, "Scanning", scan.work, scan.build, scan.execution) as results:
             done = collect_within_limits(scan.work, results, config)

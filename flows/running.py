@@ -6,9 +6,10 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -24,10 +25,11 @@ from prefect.utilities.annotations import quote
 
 from feedmill import progress
 from feedmill.bundles import BuildBundle, BundlePlan, DoneBundle
+from feedmill.config import JobConfig
 from feedmill.errors import NotReadyError, first_line, import_extra
 from feedmill.planning import Build, Done, Plan
 from feedmill.tasks.common import BundleGroup, SubsetGroup, log
-from feedmill.workers import Execution
+from feedmill.workers import Execution, usable_cores
 
 Parameters = ParamSpec("Parameters")
 Item = TypeVar("Item")
@@ -36,13 +38,25 @@ Result = TypeVar("Result")
 # Each task costs the Prefect server work, so many subsets share one.
 MOST_TASKS = 256
 MOST_POOLS_WITHOUT_PROGRESS = 3
+KILLED_WORKERS = "Workers keep being killed, probably for lack of memory. Lower workers."
+
+_cluster: ContextVar[TaskRunner[Any] | None] = ContextVar("cluster", default=None)
 
 
-def run(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+def run_here(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
     """A task's result, also when it is Cached: a plain call would then return the state."""
     # Unless quoted, every element of an argument is searched for futures.
     state = cast(Any, task)(*map(quote, arguments), **keywords, return_state=True)
     return cast(Result, state.result())
+
+
+def run(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+    """On a Dask worker if the job uses Dask, so that no data passes through the flow's process."""
+    if not (cluster := _cluster.get()):
+        return run_here(task, *arguments, **keywords)
+    parameters = inspect.signature(task.fn).bind(*map(quote, arguments), **keywords).arguments
+    with _worker_losses_explained():
+        return cast(Result, _submit(cluster, task, dict(parameters)).result())
 
 
 def _live_only_while(leash: Connection) -> None:
@@ -67,9 +81,14 @@ def _process_runner(workers: int) -> Iterator[TaskRunner[Any]]:
 
 
 @contextmanager
-def _dask_runner(execution: Execution) -> Iterator[TaskRunner[Any]]:
-    address, dask = execution.dask_address, import_extra("prefect_dask", "dask", "runner=dask")
-    cluster = {"n_workers": execution.workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+def cluster_for(config: JobConfig) -> Iterator[None]:
+    """One connection to Dask for a whole job, if it asks for Dask."""
+    if not config.uses_dask or _cluster.get():
+        yield
+        return
+    address, dask = config.dask_address, import_extra("prefect_dask", "dask", "runner=dask")
+    workers = config.workers or usable_cores()
+    cluster = {"n_workers": workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with ExitStack() as stack:
         try:
             runner = stack.enter_context(
@@ -78,13 +97,32 @@ def _dask_runner(execution: Execution) -> Iterator[TaskRunner[Any]]:
             runner.client  # noqa: B018 (this connects)
         except (OSError, ValueError) as error:
             raise NotReadyError(f"Dask is unreachable ({first_line(error)}). Check dask_address.") from error
-        yield runner
+        stack.callback(_cluster.reset, _cluster.set(runner))
+        yield
+
+
+@contextmanager
+def _worker_losses_explained() -> Iterator[None]:
+    """Dask moves a dead worker's task to another, and gives up after a few deaths."""
+    from distributed import KilledWorker
+
+    try:
+        yield
+    except KilledWorker as error:
+        raise NotReadyError(KILLED_WORKERS) from error
+
+
+@contextmanager
+def _shared(cluster: TaskRunner[Any] | None) -> Iterator[TaskRunner[Any]]:
+    assert cluster
+    with _worker_losses_explained():
+        yield cluster
 
 
 def _make_runner(execution: Execution) -> AbstractContextManager[TaskRunner[Any]]:
     if execution.runner == "threads":
         return ThreadPoolTaskRunner(max_workers=execution.workers)
-    return _process_runner(execution.workers) if execution.runner == "processes" else _dask_runner(execution)
+    return _process_runner(execution.workers) if execution.runner == "processes" else _shared(_cluster.get())
 
 
 def _mark_crashed(futures: list[PrefectFuture[Any]]) -> None:
@@ -96,14 +134,18 @@ def _mark_crashed(futures: list[PrefectFuture[Any]]) -> None:
             )
 
 
+def _submit(runner: TaskRunner[Any], task: Task[..., Any], parameters: dict[str, Any]) -> Any:
+    # Workers that were not told our server would each start a temporary one.
+    with temporary_settings({PREFECT_API_URL: str(get_client(sync_client=True).api_url)}):
+        return runner.submit(task, parameters)
+
+
 def _submit_all(runner: TaskRunner[Any], task: Task[[Item], Result], items: dict[int, Item]) -> dict[int, Any]:
     (parameter,) = inspect.signature(task.fn).parameters
     # Workers inherit the mask, so that Ctrl-C reaches the flow alone, which then stops them in good order.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        # Workers that were not told our server would each start a temporary one.
-        with temporary_settings({PREFECT_API_URL: str(get_client(sync_client=True).api_url)}):
-            return {number: runner.submit(task, {parameter: item}) for number, item in items.items()}
+        return {number: _submit(runner, task, {parameter: item}) for number, item in items.items()}
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -131,7 +173,7 @@ def map_task(task: Task[[Item], Result], items: Sequence[Item], execution: Execu
                     stop.set()
                     raise
             if failed_pools == MOST_POOLS_WITHOUT_PROGRESS:
-                raise NotReadyError("Workers keep being killed, probably for lack of memory. Lower workers.")
+                raise NotReadyError(KILLED_WORKERS)
             if failed_pools:
                 log.info("A worker was killed, probably for lack of memory. Starting new ones.")
     finally:
@@ -153,21 +195,27 @@ def in_groups(items: list[Item]) -> list[list[Item]]:
 
 
 @contextmanager
-def mapped_subsets(
-    task: Task[[SubsetGroup], list[Done]], step: str, plan: Plan, build: Build, execution: Execution
-) -> Iterator[Iterator[Done]]:
-    """The plan's subsets as they are done, in order. Leaving the block stops the rest."""
-    groups = [SubsetGroup(plan.stage, subsets, build, plan.may_reuse) for subsets in in_groups(plan.subsets)]
-    progress.begin(step, sum(subset.size_bytes for subset in plan.subsets))
+def mapped(
+    task: Task[[Item], list[Result]], groups: list[Item], execution: Execution, size_of: Callable[[Result], int]
+) -> Iterator[Iterator[Result]]:
+    """What the groups give, one by one and in order. Leaving the block stops the rest."""
 
-    def one_by_one(results: Iterator[list[Done]]) -> Iterator[Done]:
+    def one_by_one(results: Iterator[list[Result]]) -> Iterator[Result]:
         for item in (item for done in results for item in done):
             if execution.runner != "threads":  # threads report their own progress
-                progress.advance(item.subset.size_bytes)
+                progress.advance(size_of(item))
             yield item
 
     with closing(map_task(task, groups, execution)) as results:
         yield one_by_one(results)
+
+
+def mapped_subsets(
+    task: Task[[SubsetGroup], list[Done]], step: str, plan: Plan, build: Build, execution: Execution
+) -> AbstractContextManager[Iterator[Done]]:
+    groups = [SubsetGroup(plan.stage, subsets, build, plan.may_reuse) for subsets in in_groups(plan.subsets)]
+    progress.begin(step, sum(subset.size_bytes for subset in plan.subsets))
+    return mapped(task, groups, execution, lambda item: item.subset.size_bytes)
 
 
 def map_bundles(

@@ -1,6 +1,6 @@
 """The flow `serving`."""
 
-from feedmill.flows.running import map_bundles, run
+from feedmill.flows.running import map_bundles, run, run_here
 from feedmill.flows.showing import job_flow, present
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.load import load_profile
@@ -14,7 +14,7 @@ def serving(config: ServingConfig) -> ServingReport:
     """Merge a server's profiles into one trace and each request's latencies, reusing every unchanged profile."""
     config = config.resolved()
     config.target.refuse_inside(config.input)
-    with run(claim_output, config.target, "serving") as publisher:
+    with run_here(claim_output, config.target, "serving") as publisher:
         plan = run(tasks.plan_profiles, config)
         done = map_bundles(tasks.load_profile, "Loading", plan.profiles, load_profile, plan.execution)
         return present(run(tasks.merge_profiles, plan, done, publisher), publisher)

@@ -18,8 +18,9 @@ from prefect.runtime import flow_run
 
 from feedmill import progress, storage
 from feedmill.catalog import JOBS
+from feedmill.config import JobConfig
 from feedmill.errors import FeedmillError
-from feedmill.flows.running import run
+from feedmill.flows.running import cluster_for, run_here
 from feedmill.manifest import Report
 from feedmill.pages import render_markdown
 from feedmill.publishing import Publisher
@@ -113,7 +114,8 @@ def job_flow(function: Callable[Parameters, Result]) -> Flow[Parameters, Result]
 
     @functools.wraps(function)
     def shown(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        with failure_shown(), progress.shown_on(display := _ProgressArtifact()):
+        (config,) = cast(tuple[JobConfig], (*arguments, *keywords.values()))
+        with failure_shown(), cluster_for(config), progress.shown_on(display := _ProgressArtifact()):
             result = function(*arguments, **keywords)
         if display.artifact_id:
             display.send("Done", 1)
@@ -127,6 +129,6 @@ def present(report: JobReport, publisher: Publisher) -> JobReport:
     """Write the output's page, and show the summary."""
     summary = JOBS[report.job].summarize(report)
     summary = replace(summary, lines=[*summary.lines, report.describe_counts()])
-    run(write_page, report, summary, publisher)
+    run_here(write_page, report, summary, publisher)
     show(replace(summary, lines=[*summary.lines, f"Plots: {publisher.output.page_uri}"]), report.warning_texts())
     return report

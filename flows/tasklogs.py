@@ -1,6 +1,6 @@
 """The flow `tasklogs`."""
 
-from feedmill.flows.running import map_bundles, run
+from feedmill.flows.running import map_bundles, run, run_here
 from feedmill.flows.showing import job_flow, present
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.summary import TasklogsReport
@@ -13,7 +13,7 @@ def tasklogs(config: TasklogsConfig) -> TasklogsReport:
     """Turn an NPU's task logs into tasks, a summary and a timeline, reusing every device that is unchanged."""
     config = config.resolved()
     config.target.refuse_inside(config.input)
-    with run(claim_output, config.target, "tasklogs") as publisher:
+    with run_here(claim_output, config.target, "tasklogs") as publisher:
         plan = run(tasks.plan_devices, config)
         done = map_bundles(tasks.match_logs, "Matching", plan.devices, plan.build, plan.execution)
         return present(run(tasks.publish_tasklogs, plan, done, publisher), publisher)

@@ -1,18 +1,26 @@
 """The tasks of `tokenize` and `merge`."""
 
+from feedmill.corpus import mixes
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.merge import MergePlan, MergeReport, plan_merge, publish_merge
-from feedmill.corpus.plan import TokenizePlan, find_inputs, find_tokenizer, plan_tokenizing
+from feedmill.corpus.parts import DonePart, Part, PartMaker
+from feedmill.corpus.plan import Corpus, TokenizePlan, find_inputs, find_tokenizer, plan_tokenizing
 from feedmill.corpus.publish import TokenizeReport, publish_datasets
 from feedmill.corpus.tokenizer.description import TokenizerSpec
-from feedmill.inputs import Inputs
 from feedmill.planning import Done
 from feedmill.publishing import Publisher
 from feedmill.tasks.common import SubsetGroup, cached_if, job_task
 
 
+class PartGroup:
+    """The parts of one mapped task. Like `SubsetGroup`, it is no dataclass."""
+
+    def __init__(self, maker: PartMaker, parts: list[Part]) -> None:
+        self.maker, self.parts, self.name = maker, parts, parts[0].subsets[0].name
+
+
 @job_task()
-def list_inputs(config: TokenizeConfig) -> Inputs:
+def list_inputs(config: TokenizeConfig) -> Corpus:
     """Find the corpus's files."""
     return find_inputs(config)
 
@@ -24,7 +32,7 @@ def resolve_tokenizer(config: TokenizeConfig) -> TokenizerSpec:
 
 
 @job_task()
-def plan_subsets(config: TokenizeConfig, inputs: Inputs, tokenizer: TokenizerSpec) -> TokenizePlan:
+def plan_subsets(config: TokenizeConfig, inputs: Corpus, tokenizer: TokenizerSpec) -> TokenizePlan:
     """Cut the files into subsets, and choose the workers."""
     return plan_tokenizing(config, inputs, tokenizer)
 
@@ -33,6 +41,20 @@ def plan_subsets(config: TokenizeConfig, inputs: Inputs, tokenizer: TokenizerSpe
 def tokenize_subset(group: SubsetGroup) -> list[Done]:
     """Tokenize the subsets that have no receipt yet."""
     return group.complete()
+
+
+@job_task("tokenize_subset", run_name="tokenize the part from {group.name}")
+def tokenize_parts(group: PartGroup) -> list[DonePart]:
+    """Write the parts that have no receipt yet."""
+    done = list(map(group.maker.complete, group.parts))
+    return cached_if(all(part.reused for part in done), done)
+
+
+@job_task()
+def publish_parts(plan: TokenizePlan, parts: list[DonePart], done: list[Done], publisher: Publisher) -> TokenizeReport:
+    """Publish the blend that lists the parts."""
+    report, is_unchanged = mixes.publish_parts(plan, parts, done, publisher)
+    return cached_if(is_unchanged, report)
 
 
 @job_task()
@@ -44,7 +66,7 @@ def check_datasets(config: MergeConfig) -> MergePlan:
 @job_task()
 def merge_indexed(plan: TokenizePlan, done: list[Done], publisher: Publisher) -> TokenizeReport:
     """Join the subsets and publish the result."""
-    report, is_unchanged = publish_datasets(plan, done, publisher)
+    report, is_unchanged = (mixes.publish_mix if plan.config.is_mix else publish_datasets)(plan, done, publisher)
     return cached_if(is_unchanged, report)
 
 

@@ -82,6 +82,7 @@ def _s3_server():
 def s3(_s3_server):
     yield _s3_server
     _s3_server.faults.clear()
+    _s3_server.requests.clear()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """`feedmill tokenize`, `feedmill preview` and `feedmill merge`."""
 
+from dataclasses import replace
+
 from feedmill import storage
 from feedmill.cli import terminal
 from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
@@ -19,10 +21,13 @@ def tokenize(words: list[str]) -> ExitStatus:
 
         start_on_tokenizer(config)
         return print_report(run_flow("tokenize", config), arguments.json)
+    from feedmill.corpus.estimate import estimate
     from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
 
-    plan = plan_tokenizing(config, find_inputs(config), find_tokenizer(config).spec)
-    return print_dry_run("tokenize", config, DryRun.of_plan(plan.work, plan.warnings), arguments.json)
+    inputs, tokenizer = find_inputs(config), find_tokenizer(config)
+    plan = plan_tokenizing(config, inputs, tokenizer.spec)
+    dry_run = replace(DryRun.of(plan.explain(), plan.warnings), estimate=estimate(plan, tokenizer.files))
+    return print_dry_run("tokenize", config, dry_run, arguments.json)
 
 
 def preview(words: list[str]) -> ExitStatus:

@@ -54,8 +54,10 @@ def _damage(target: Target) -> list[str]:
     in_datasets = [problem for problem in map(dataset_problem, target.datasets) if problem]
     in_datasets = in_datasets or list(alignment_problems(target.datasets, _has_token_labels(target)))
     in_files = (file.problem(output.folder) for output, m in target.manifests.items() for file in m.outputs)
+    borrowed = (each for manifest in target.manifests.values() for each in manifest.borrowed.items())
+    in_borrowed = (file.problem(folder) for folder, files in borrowed for file in files)
     in_records = map(records_problem, target.record_files)
-    return target.problems + in_datasets + [problem for problem in (*in_records, *in_files) if problem]
+    return target.problems + in_datasets + [problem for problem in (*in_records, *in_files, *in_borrowed) if problem]
 
 
 def _make_parser(command: str, description: str) -> Parser:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -19,6 +19,9 @@ from feedmill.errors import ExitStatus
 from feedmill.manifest import Report
 from feedmill.planning import Plan
 from feedmill.summaries import count
+
+if TYPE_CHECKING:
+    from feedmill.corpus.estimate import Estimate
 
 SHOWN_SUBSETS = 20
 
@@ -34,6 +37,7 @@ class PlannedSubset(Model):
 class DryRun:
     subsets: list[PlannedSubset]
     warnings: list[str]
+    estimate: "Estimate | None" = None
 
     @classmethod
     def of(cls, explained: Iterable[tuple[str, int, str | None]], warnings: list[str]) -> "DryRun":
@@ -97,6 +101,7 @@ def print_dry_run(job: str, config: JobConfig, dry_run: DryRun, as_json: bool) -
                 "subsets": {"total": total, "reused": reused},
                 "plan": [subset.model_dump() for subset in dry_run.subsets],
                 "warnings": dry_run.warnings,
+                **({"estimate": dry_run.estimate.model_dump()} if dry_run.estimate else {}),
             }
         )
         return ExitStatus.DONE
@@ -109,6 +114,12 @@ def print_dry_run(job: str, config: JobConfig, dry_run: DryRun, as_json: bool) -
     )
     if len(to_build) > SHOWN_SUBSETS:
         terminal.say(f"  and {len(to_build) - SHOWN_SUBSETS:,} more; --json lists all")
+    if guess := dry_run.estimate:
+        terminal.say(
+            f"From a sample: about {guess.tokens:,} tokens in {terminal.size(guess.output_bytes)}"
+            + (f", and {terminal.size(guess.work_bytes)} more in the work folder." if guess.work_bytes else "."),
+            *(f"  {name}: about {tokens:,} tokens" for name, tokens in guess.tokens_by_source.items()),
+        )
     for warning in dry_run.warnings:
         terminal.tell(f"Warning: {warning}")
     return ExitStatus.DONE

@@ -42,6 +42,8 @@ def _add_manifest(target: Target, output: Output, is_asked_for: bool) -> None:
         target.problems.append(str(error))
         return
     listed = [output.uri(file.path) for file in manifest.outputs] if manifest else []
+    for folder, borrowed in manifest.borrowed.items() if manifest else ():
+        listed += [storage.join(folder, file.path) for file in borrowed]
     files = {
         *target.record_files,
         *(f"{prefix}.idx" for prefix in target.datasets),

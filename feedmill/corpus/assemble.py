@@ -1,7 +1,10 @@
 """Writing the datasets from finished subsets: joined in order, or packed."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from hashlib import sha256
+from typing import IO
 
 import numpy as np
 
@@ -10,14 +13,21 @@ from feedmill.corpus.indexed import Array, DatasetSummary, Index, IndexBuilder, 
 from feedmill.corpus.keys import IGNORED, PACKS_SUFFIX
 from feedmill.corpus.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
 from feedmill.corpus.plan import TokenizePlan
+from feedmill.hashing import hash_blocks
+from feedmill.manifest import OutputFile
 from feedmill.planning import Done
 from feedmill.swapping import Staging
 from feedmill.workers import map_in_order
 
+FETCHED_AT_ONCE = 16
+MOST_BYTES_READ_FOR_SHA256 = 10**9
+
 
 class Assembly:
-    def __init__(self, plan: TokenizePlan, done: list[Done], staging: Staging) -> None:
-        self._plan, self._done, self._staging = plan, done, staging
+    """Of one source's subsets. Its datasets' names start with `stem`."""
+
+    def __init__(self, plan: TokenizePlan, done: list[Done], staging: Staging, stem: str) -> None:
+        self._plan, self._done, self._staging, self._stem = plan, done, staging, stem
         self._handler, self._stage = plan.build.handler, plan.work.stage
         self._packs = self._plan_packs() if plan.config.pack else None
 
@@ -28,16 +38,22 @@ class Assembly:
     def write_datasets(self) -> list[DatasetSummary]:
         progress.begin("Merging", sum(file.size_bytes for item in self._done for file in item.receipt.files.values()))
         if self._packs:
-            with self._staging.create(self._plan.config.target.name + PACKS_SUFFIX) as writer:
+            with self._staging.create(self._stem + PACKS_SUFFIX) as writer:
                 self._packs.write_boundaries(writer)
         names = [*self._handler.datasets, *self._handler.masks]
-        return list(map_in_order(self._write_dataset, names, self._plan.threads_for_merging))
+        return list(map_in_order(self.write_dataset, names, self._plan.threads_for_merging))
 
     def _indexes(self, dataset: str) -> Iterator[Index]:
-        for item in self._done:
-            with spool() as copy:
-                copy.writelines(self._stage.read(item.receipt, f"{dataset}.idx"))
-                yield Index(copy, item.subset.name)
+        def fetch(item: Done) -> IO[bytes]:
+            (copy := spool()).writelines(self._stage.read(item.receipt, f"{dataset}.idx"))
+            return copy
+
+        at_once = 1 if storage.is_local(self._stage.folder) else FETCHED_AT_ONCE
+        with ThreadPoolExecutor(at_once) as pool:
+            for some in (self._done[at : at + at_once] for at in range(0, len(self._done), at_once)):
+                for item, copy in zip(some, pool.map(fetch, some) if at_once > 1 else map(fetch, some), strict=True):
+                    with copy:
+                        yield Index(copy, item.subset.name)
 
     def _tokens(self, dataset: str) -> Iterator[bytes]:
         for item in self._done:
@@ -64,21 +80,43 @@ class Assembly:
                     builder.add_index(index)
             yield builder
 
-    def _write_dataset(self, dataset: str) -> DatasetSummary:
-        name = f"{self._plan.config.target.name}_{dataset}"
+    def write_dataset(self, dataset: str) -> DatasetSummary:
+        name = f"{self._stem}_{dataset}"
         with self._index_of(dataset) as index:
             summary = index.summary(name)
-            with self._staging.create(f"{name}.bin") as writer:
-                if dataset in self._handler.masks:
-                    self._write_mask(summary.tokens, writer)
-                elif self._packs:
-                    self._write_packed(self._packs, dataset, writer)
-                else:
-                    for block in self._tokens(dataset):
-                        writer.write(block)
+            if self._packs or dataset in self._handler.masks or not self._join_on_server(dataset, f"{name}.bin"):
+                with self._staging.create(f"{name}.bin") as writer:
+                    self._write_tokens(dataset, summary.tokens, writer)
             with self._staging.create(f"{name}.idx") as writer:
                 index.write_to(writer)
         return summary
+
+    def _join_on_server(self, dataset: str, path: str) -> bool:
+        uri, role, receipts = (
+            self._plan.config.target.uri(path),
+            f"{dataset}.bin",
+            [item.receipt for item in self._done],
+        )
+        if not (storage.is_s3(uri) and storage.is_s3(self._stage.folder)):
+            return False
+        if not storage.is_worth_joining(uri, sources := self._stage.describe(receipts, role)):
+            return False
+        if (size_bytes := sum(source.size_bytes for source in sources)) <= MOST_BYTES_READ_FOR_SHA256:
+            file = OutputFile(path=path, size_bytes=size_bytes, sha256=hash_blocks(self._tokens(dataset), sha256()))
+        else:
+            pieces = [(receipt.files[role].size_bytes, receipt.files[role].content_hash) for receipt in receipts]
+            file = OutputFile(path=path, size_bytes=size_bytes, sha256=None, pieces=pieces)
+        self._staging.join(file, sources)
+        return True
+
+    def _write_tokens(self, dataset: str, tokens: int, writer: storage.Writer) -> None:
+        if dataset in self._handler.masks:
+            self._write_mask(tokens, writer)
+        elif self._packs:
+            self._write_packed(self._packs, dataset, writer)
+        else:
+            for block in self._tokens(dataset):
+                writer.write(block)
 
     def _write_mask(self, tokens: int, writer: storage.Writer) -> None:
         if self._packs and self._plan.config.neat_pack:

@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from feedmill import storage
 from feedmill.corpus.handlers.base import Encoded, Handler
 from feedmill.corpus.indexed import IndexBuilder
+from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers import read_rows
 from feedmill.corpus.readers.rows import RowReader
 from feedmill.corpus.tokenizer.description import TokenizerSpec
@@ -65,6 +67,16 @@ class Batches:
 
 
 @dataclass(frozen=True)
+class DatasetWriter:
+    data: storage.Writer
+    index: IndexBuilder
+
+    def add(self, documents: Documents) -> None:
+        self.data.write(documents.sequences.ids.astype(self.index.dtype, copy=False).data)
+        self.index.add(documents.sequences.lengths, documents.sizes)
+
+
+@dataclass(frozen=True)
 class SubsetTokenizer:
     """The `Build` of the tokenize stage. It holds only settings, so it can travel to any worker."""
 
@@ -75,6 +87,17 @@ class SubsetTokenizer:
     threads: int
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
+        with ExitStack() as stack:
+            writers = {
+                name: DatasetWriter(files[f"{name}.bin"], stack.enter_context(IndexBuilder(self.handler.dtype)))
+                for name in self.handler.datasets
+            }
+            tally = self.tokenize_into(writers, reader, files)
+            for name, writer in writers.items():
+                writer.index.write_to(files[f"{name}.idx"])
+        return tally
+
+    def tokenize_into(self, writers: dict[str, DatasetWriter], reader: SubsetReader, files: WorkFiles) -> Tally:
         handler, engines = self.handler, load_engines(self.tokenizer, self.wants_fast)
         batches, rejects, counts = Batches(read_rows(reader, handler.fields), handler), RejectLog(files), Counter[str]()
 
@@ -87,17 +110,11 @@ class SubsetTokenizer:
             encoded.counts.update(encoder.counts)
             return batch, encoded
 
-        with ExitStack() as stack:
-            indexes = {name: stack.enter_context(IndexBuilder(handler.dtype)) for name in handler.datasets}
-            data = {name: files[f"{name}.bin"] for name in handler.datasets}
-            for batch, encoded in map_in_order(encode, batches, self.threads):
-                for name, documents in encoded.datasets.items():
-                    data[name].write(documents.sequences.ids.astype(handler.dtype, copy=False).data)
-                    indexes[name].add(documents.sequences.lengths, documents.sizes)
-                rejects.add(batch.rejects | {batch.sample_lines[at]: why for at, why in encoded.rejects.items()})
-                counts.update(encoded.counts)
-            for name, index in indexes.items():
-                index.write_to(files[f"{name}.idx"])
+        for batch, encoded in map_in_order(encode, batches, self.threads):
+            for name, documents in encoded.datasets.items():
+                writers[name].add(documents)
+            rejects.add(batch.rejects | {batch.sample_lines[at]: why for at, why in encoded.rejects.items()})
+            counts.update(encoded.counts)
         return Tally(
             rows=rejects.rows(batches.row_count),
             lines=batches.line_count,

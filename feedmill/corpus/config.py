@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from feedmill import storage
-from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Share, Text, Texts
+from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Settings, Share, Text, Texts
 from feedmill.corpus import settings
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.tokenizer.files import absolute_if_path
@@ -23,6 +23,8 @@ HandlerName = Literal[
     "ChatHandler",
 ]
 InputFormat = Literal["auto", "jsonl", "parquet", "arrow", "csv", "tsv", "text"]
+
+SUBSET_OF_PART_BYTES = 64 * 10**6
 
 
 def _name_a_file(prefix: str) -> str:
@@ -70,11 +72,24 @@ class MergeConfig(JobConfig):
         return super().resolved().model_copy(update=paths)
 
 
+class Source(Settings):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9-]*$")]
+    """Letters, digits and dashes. It becomes part of its datasets' names."""
+    input: Texts = Field(min_length=1)
+    """As the `input` of `tokenize`."""
+    weight: float | None = Field(None, gt=0, lt=1e100)
+    """Its share of what is trained on, relative to the others. Without weights, the shares are those of the tokens."""
+
+
+def _absolute_inputs(paths: list[str]) -> list[str]:
+    return [path if path.startswith(HUB_SCHEME) else storage.absolute(path) for path in paths]
+
+
 class TokenizeConfig(RowJobConfig):
     """Turn a corpus into Megatron .bin/.idx datasets."""
 
-    input: Annotated[Texts, NOT_IN_KEY] = Field(min_length=1)
-    """Files, folders or patterns, local or `s3://`, read in order; or a hub dataset as `hf://owner/name`."""
+    input: Annotated[Texts, NOT_IN_KEY] = []
+    """Required without `sources`: files, folders or patterns, local or `s3://`, in order; or `hf://owner/name`."""
     output_prefix: Annotated[Prefix, NOT_IN_KEY]
     """The start of the outputs' paths: `out/c` gives `out/c_text_document.bin` and so on."""
     tokenizer_name_or_path: Annotated[Text | None, NOT_IN_KEY] = None
@@ -87,6 +102,20 @@ class TokenizeConfig(RowJobConfig):
     """The fields that hold plain text. Each gives a dataset."""
     append_eod: bool = False
     """End each document with the tokenizer's EOS token."""
+    sources: Annotated[list[Source], NOT_IN_KEY] = []
+    """For a pretraining mix, in place of `input`: each source's `name`, `input` and `weight`."""
+    valid_fraction: Annotated[Share, NOT_IN_KEY] = 0
+    """The share of documents that go to validation, chosen by a hash of their text."""
+    valid_seed: Annotated[int, NOT_IN_KEY] = Field(0, ge=0, lt=2**63)
+    """The seed of that hash. Another one moves documents between the sides."""
+    token_budget: Annotated[float | None, NOT_IN_KEY] = Field(None, ge=1, lt=1e100)
+    """The tokens that you will train on, such as `2e12`, for each source's epochs. By default all training tokens."""
+    merge: Annotated[bool, NOT_IN_KEY] = True
+    """Without it, plain text is written once, in parts that stay when files are added, and a blend lists them."""
+    part_mb: Annotated[float, NOT_IN_KEY] = Field(4000, gt=0, allow_inf_nan=False)
+    """How much input goes into one part, in MB. One worker makes a part."""
+    parts_dir: Annotated[Text | None, NOT_IN_KEY] = None
+    """A folder whose parts several outputs share, and in which no run removes any. By default `PREFIX_parts`."""
     seq_length: int | None = Field(None, ge=2)
     """A sequence of this many tokens or more is too long. With `pack`, the length of every pack."""
     on_too_long: Literal["drop", "truncate", "fail"] = "drop"
@@ -171,6 +200,8 @@ class TokenizeConfig(RowJobConfig):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if bool(self.input) == bool(self.sources):
+            raise ValueError("Keep either input or sources." if self.input else "input is required.")
         if not self.merge_group_keys and (problem := next(settings.problems(self), None)):
             raise ValueError(problem)
         return self
@@ -180,12 +211,34 @@ class TokenizeConfig(RowJobConfig):
         return self.handler_name in settings.PLAIN_TEXT
 
     @property
+    def is_mix(self) -> bool:
+        return bool(self.sources or self.valid_fraction or not self.merge)
+
+    @property
+    def mix(self) -> list[Source]:
+        """`input` is one source without a name."""
+        return self.sources or [Source.model_construct(name="", input=self.input, weight=None)]
+
+    @property
+    def parts_folder(self) -> str:
+        return self.parts_dir or f"{self.output_prefix}_parts"
+
+    @property
+    def part_bytes(self) -> int:
+        return max(1, round(self.part_mb * 10**6))
+
+    @property
+    def subset_bytes(self) -> int:
+        """Parts end where subsets do, and `subset_mb` must never change an output."""
+        return super().subset_bytes if self.merge else min(self.part_bytes, SUBSET_OF_PART_BYTES)
+
+    @property
     def uses_prompt_template(self) -> bool:
         return not self.is_plain_text and self.handler_name != settings.CHAT
 
     def is_no_input(self, uri: str) -> bool:
         """Whether a file in an input folder belongs to this job, and is no part of the corpus."""
-        return self.target.is_ours(uri) or uri == self.prompt_type_path
+        return self.target.is_ours(uri) or f"{uri}/".startswith(f"{self.parts_folder}/") or uri == self.prompt_type_path
 
     @property
     def tokenizer(self) -> str:
@@ -197,7 +250,9 @@ class TokenizeConfig(RowJobConfig):
 
     def resolved(self) -> Self:
         paths = {
-            "input": [path if path.startswith(HUB_SCHEME) else storage.absolute(path) for path in self.input],
+            "input": _absolute_inputs(self.input),
+            "sources": [each.model_copy(update={"input": _absolute_inputs(each.input)}) for each in self.sources],
+            "parts_dir": self.parts_dir and storage.absolute(self.parts_dir),
             "output_prefix": storage.absolute(self.output_prefix),
             "tokenizer_name_or_path": self.tokenizer_name_or_path and absolute_if_path(self.tokenizer_name_or_path),
             "prompt_type_path": self.prompt_type_path and storage.absolute(self.prompt_type_path),

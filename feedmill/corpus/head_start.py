@@ -13,7 +13,7 @@ from feedmill.errors import FeedmillError
 
 
 def _is_likely_long(config: TokenizeConfig) -> bool:
-    first = None if config.input[0].startswith(HUB_SCHEME) else storage.stat(config.input[0])
+    first = None if (path := config.mix[0].input[0]).startswith(HUB_SCHEME) else storage.stat(path)
     is_small = first is not None and first.size_bytes < FAST_ENGINE_FROM_MB * 10**6
     return not is_small and not storage.stat(config.target.manifest_uri)
 

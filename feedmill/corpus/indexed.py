@@ -44,6 +44,14 @@ class DatasetSummary(Model):
     histogram: dict[str, int] = {}
     """Of sequence lengths, by powers of two."""
 
+    @classmethod
+    def of_all(cls, name: str, parts: list["DatasetSummary"]) -> "DatasetSummary":
+        counts = {key: sum(getattr(part, key) for part in parts) for key in ("documents", "sequences", "tokens")}
+        by_bits: Counter[int] = Counter()
+        for part in parts:
+            by_bits.update({int(span.partition("-")[0]).bit_length(): times for span, times in part.histogram.items()})
+        return cls(name=name, dtype=parts[0].dtype, **counts, histogram=length_histogram(by_bits))
+
 
 def length_histogram(by_bits: Counter[int]) -> dict[str, int]:
     """From how many lengths have each number of bits."""

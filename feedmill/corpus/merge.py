@@ -10,9 +10,9 @@ from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.indexed import DatasetSummary, IndexBuilder, open_index
 from feedmill.corpus.merge_inputs import SUFFIXES, group_inputs
 from feedmill.errors import InputError, NotReadyError
-from feedmill.hashing import key_of
+from feedmill.hashing import hash_blocks, key_of
 from feedmill.inputs import check_unchanged
-from feedmill.manifest import InputFile, Report, Rows, SubsetCounts, library_versions
+from feedmill.manifest import InputFile, OutputFile, Report, Rows, SubsetCounts, library_versions
 from feedmill.outputs import outputs_near
 from feedmill.publishing import Publisher
 from feedmill.storage import FileInfo
@@ -75,7 +75,7 @@ def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[
             raise NotReadyError(f"{output.prefix} is only half published. Run its job again, then merge.")
         outputs = manifest.outputs if (manifest := output.read_manifest()) else []
         listed = {output.uri(f.path): f.sha256 for f in outputs if sizes.get(output.uri(f.path)) == f.size_bytes}
-        digests |= listed
+        digests |= {uri: sha256 for uri, sha256 in listed.items() if sha256}
         if listed and (tokenizer := getattr(manifest, "tokenizer", None)):
             by_fingerprint.setdefault(tokenizer["fingerprint"], (output.prefix, tokenizer["name"]))
     if len(by_fingerprint) > 1:
@@ -96,22 +96,33 @@ def plan_merge(config: MergeConfig) -> MergePlan:
     return MergePlan(config, groups, files, tokenizer, digests, key, warnings)
 
 
-def _join(name: str, members: list[str], staging: Staging, digests: dict[str, str]) -> DatasetSummary:
+def _checked_data(members: list[str], digests: dict[str, str]) -> Iterator[bytes]:
     """Checks each input against `digests`, or else adds it there."""
+    for uri in (prefix + suffix for prefix in members for suffix in SUFFIXES):
+        hasher = hashlib.sha256()
+        for block in storage.read_blocks(uri):
+            hasher.update(block)
+            progress.advance(len(block))
+            if uri.endswith(".bin"):
+                yield block
+        if digests.setdefault(uri, hasher.hexdigest()) != hasher.hexdigest():
+            raise InputError(f"{uri} no longer has the SHA-256 of its manifest. Build it again.")
+
+
+def _join(plan: MergePlan, name: str, staging: Staging, digests: dict[str, str]) -> DatasetSummary:
+    members, files, path = plan.groups[name], {file.uri: file for file in plan.files}, f"{name}.bin"
+    sources, blocks = [files[f"{prefix}.bin"] for prefix in members], _checked_data(members, digests)
+    if storage.is_worth_joining(plan.config.target.uri(path), sources):
+        size_bytes, sha256 = sum(file.size_bytes for file in sources), hash_blocks(blocks, hashlib.sha256())
+        staging.join(OutputFile(path=path, size_bytes=size_bytes, sha256=sha256), sources)
+    else:
+        with staging.create(path) as data:
+            for block in blocks:
+                data.write(block)
     with open_index(members[0]) as first, IndexBuilder(first.dtype) as builder:
-        with staging.create(f"{name}.bin") as data:
-            for prefix in members:
-                with open_index(prefix) as index:
-                    builder.add_index(index)
-                for suffix in SUFFIXES:
-                    hasher = hashlib.sha256()
-                    for block in storage.read_blocks(prefix + suffix):
-                        hasher.update(block)
-                        progress.advance(len(block))
-                        if suffix == ".bin":
-                            data.write(block)
-                    if digests.setdefault(prefix + suffix, hasher.hexdigest()) != hasher.hexdigest():
-                        raise InputError(f"{prefix}{suffix} no longer has the SHA-256 of its manifest. Build it again.")
+        for prefix in members:
+            with open_index(prefix) as index:
+                builder.add_index(index)
         with staging.create(f"{name}.idx") as writer:
             builder.write_to(writer)
         return builder.summary(name)
@@ -124,7 +135,7 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
     def write(staging: Staging) -> MergeReport:
         progress.begin("Merging", sum(file.size_bytes for file in plan.files))
         digests = dict(plan.digests)
-        datasets = [_join(name, members, staging, digests) for name, members in plan.groups.items()]
+        datasets = [_join(plan, name, staging, digests) for name in plan.groups]
         check_unchanged(plan.files)
         documents = sum(dataset.documents for dataset in datasets)
         if not documents:

@@ -1,7 +1,8 @@
 """Planning a tokenize run: its tokenizer, handler, subsets and workers. Nothing here writes to the output."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 from feedmill import storage
 from feedmill.corpus.build import SubsetTokenizer
@@ -11,8 +12,10 @@ from feedmill.corpus.config import HandlerName, TokenizeConfig
 from feedmill.corpus.handlers.base import Handler
 from feedmill.corpus.handlers.plain import GeneralPretrainText, MegatronText
 from feedmill.corpus.handlers.process_reward import ProcessRewards
+from feedmill.corpus.handlers.splitting import Splitting
 from feedmill.corpus.handlers.templated import Instructions, MessagePrompts, Preferences, Prompts
 from feedmill.corpus.handlers.templates import load_template
+from feedmill.corpus.parts import Part, PartMaker, pack_parts
 from feedmill.corpus.readers import FORMATS, cut_file, read_rows
 from feedmill.corpus.readers.rows import Fields, Row
 from feedmill.corpus.sources import find_corpus
@@ -20,7 +23,7 @@ from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import with_tokens
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
 from feedmill.errors import ConfigError
-from feedmill.inputs import Inputs, estimate_mb, name_some
+from feedmill.inputs import Inputs, estimate_mb, name_some, warn_of_repeats
 from feedmill.manifest import library_versions
 from feedmill.planning import Plan, make_plan
 from feedmill.receipts import Stage
@@ -44,6 +47,14 @@ HANDLERS: dict[HandlerName, Callable[[TokenizeConfig, TokenizerSpec], Handler]] 
 SECONDS_PER_MB = {"fastokens": 0.02, "tokenizers": 1.0, "transformers": 1.2}
 # Below this, loading the fast engine in a process costs more than it saves.
 FAST_ENGINE_FROM_MB = 4
+# With more, looking into each file would make planning take minutes on S3.
+MOST_FILES_OPENED = 1000
+
+
+@dataclass
+class Corpus(Inputs):
+    file_counts: dict[str, int] = field(default_factory=dict)
+    """By source."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +65,37 @@ class TokenizePlan:
     execution: Execution
     build: SubsetTokenizer
     warnings: list[str]
+    places: dict[str, slice]
+    """Of each source's subsets."""
+    parts: list[Part]
+    """Without `merge`."""
+
+    @property
+    def part_maker(self) -> PartMaker:
+        return PartMaker(self.work.stage, self.build, self.config.parts_folder, self.work.may_reuse)
+
+    def explain(self) -> Iterator[tuple[str, int, str | None]]:
+        """Each subset's name and size, and the reason why a run would build it."""
+        unfinished = {
+            id(subset) for part in self.parts if not self.part_maker.find_done(part) for subset in part.subsets
+        }
+        for subset, why in self.work.explain():
+            yield subset.name, subset.size_bytes, why or ("its part is rebuilt" if id(subset) in unfinished else None)
 
     @property
     def threads_for_merging(self) -> int:
         return self.config.workers or usable_cores()
 
 
-def find_inputs(config: TokenizeConfig) -> Inputs:
-    extensions = FORMATS if config.input_format == "auto" else None
-    return find_corpus(config.input, extensions, config.is_no_input, config.dataset_split, config.dataset_config)
+def find_inputs(config: TokenizeConfig) -> Corpus:
+    extensions, corpus = FORMATS if config.input_format == "auto" else None, Corpus()
+    for source in config.mix:
+        found = find_corpus(source.input, extensions, config.is_no_input, config.dataset_split, config.dataset_config)
+        corpus.files += found.files
+        corpus.warnings += found.warnings
+        corpus.file_counts[source.name] = len(found.files)
+    corpus.warnings += warn_of_repeats(corpus.files)
+    return corpus
 
 
 def find_tokenizer(config: TokenizeConfig, contents: dict[str, bytes] | None = None) -> ResolvedTokenizer:
@@ -74,9 +107,18 @@ def find_tokenizer(config: TokenizeConfig, contents: dict[str, bytes] | None = N
     return with_tokens(tokenizer, template.stop_words, template.named_tokens)
 
 
-def _cut(config: TokenizeConfig, fields: Fields, file: FileInfo, subset_bytes: int) -> list[Subset]:
+def _cut(
+    config: TokenizeConfig, fields: Fields, file: FileInfo, subset_bytes: int, is_one_of_many: bool = False
+) -> list[Subset]:
     # Megatron reads a file of any name as JSON Lines.
-    return cut_file(file, fields, subset_bytes, config.input_format, unknown_is_jsonl=not config.handler_name)
+    return cut_file(
+        file,
+        fields,
+        subset_bytes,
+        config.input_format,
+        unknown_is_jsonl=not config.handler_name,
+        trusts_names=is_one_of_many,
+    )
 
 
 def first_rows(config: TokenizeConfig, inputs: Inputs, fields: Fields) -> Iterator[tuple[Subset, Row]]:
@@ -121,9 +163,11 @@ def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:
         )
 
 
-def plan_tokenizing(config: TokenizeConfig, inputs: Inputs, tokenizer: TokenizerSpec) -> TokenizePlan:
+def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: TokenizerSpec) -> TokenizePlan:
     config = settle_chat_data(config, inputs)
     handler = HANDLERS[config.handler_name](config, tokenizer)
+    if config.is_mix:
+        handler = Splitting(handler, config.valid_fraction, config.valid_seed)
     if not config.is_plain_text:
         _refuse_strangers(config, handler)
     versions = library_versions("tokenizers", tokenizer.engine)
@@ -133,24 +177,35 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Inputs, tokenizer: Tokenizer
         "engine": [tokenizer.engine, versions[tokenizer.engine], versions["tokenizers"]],
         **config.settings_in_key(),
         **handler.recipe(),
+        **({} if config.merge else {"merge": False}),
     }
     work = make_plan(
         Stage(folder=storage.join(config.target.work_folder, "subsets"), recipe=recipe),
         inputs.files,
-        lambda file: _cut(config, handler.fields, file, config.subset_bytes),
+        lambda file: _cut(config, handler.fields, file, config.subset_bytes, len(inputs.files) > MOST_FILES_OPENED),
         [handler.fields.names, config.subset_bytes, config.input_format, config.handler_name],
         config.force,
     )
+
+    firsts = list(accumulate(work.subset_counts, initial=0))
+    spans = pairwise(accumulate(inputs.file_counts.values(), initial=0))
+    places = {
+        name: slice(firsts[start], firsts[end]) for name, (start, end) in zip(inputs.file_counts, spans, strict=True)
+    }
+    by_source = {name: work.subsets[own] for name, own in places.items()}
+    parts = [] if config.merge else pack_parts(work.stage, by_source, config.part_bytes, config.force)
 
     pending = work.pending()
     pending_mb = estimate_mb((subset.file.uri, subset.size_bytes) for subset in pending)
     encoding_seconds = pending_mb * SECONDS_PER_MB[tokenizer.engine]
     workload = Workload(
-        subsets=len(pending),
+        subsets=len(pending) if config.merge else min(len(pending), len(parts)),
         python_seconds=pending_mb * handler.python_seconds_per_mb + encoding_seconds * tokenizer.needs_transformers,
         native_seconds=encoding_seconds * (not tokenizer.needs_transformers),
     )
     execution = choose_execution(config, workload)
     wants_fast = pending_mb >= FAST_ENGINE_FROM_MB * execution.processes
     build = SubsetTokenizer(handler, tokenizer, wants_fast, config.check_share, execution.threads)
-    return TokenizePlan(config, tokenizer, work, execution, build, inputs.warnings + tokenizer.warnings())
+    return TokenizePlan(
+        config, tokenizer, work, execution, build, inputs.warnings + tokenizer.warnings(), places, parts
+    )

@@ -1,9 +1,11 @@
 """The end of a tokenize run: its checks, its report, and publishing."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from feedmill.config import Model
 from feedmill.corpus.assemble import Assembly
+from feedmill.corpus.blend import SourceReport
 from feedmill.corpus.handlers.base import TOO_LONG
 from feedmill.corpus.indexed import DatasetSummary
 from feedmill.corpus.packing import PackingReport
@@ -11,13 +13,17 @@ from feedmill.corpus.plan import TokenizePlan
 from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
 from feedmill.errors import InputError
 from feedmill.hashing import key_of
-from feedmill.manifest import OutputFile, Report, add_counts, library_versions
+from feedmill.manifest import Report, add_counts, library_versions
 from feedmill.planning import Done
 from feedmill.publishing import Publisher
 from feedmill.rejects import REJECTS_ROLE, collect_within_limits, total_rows, write_rejects
 from feedmill.swapping import Staging
 
 ENGINE_COUNTS = ("fast_texts", "routed_texts", "sampled_texts")
+
+Written = dict[str, Any]
+"""The fields of the report that are known only once the files are written."""
+_OF_THE_FILES = ("outputs", "borrowed", "file_keys", "datasets", "packing", "sources")
 
 
 class TokenizerReport(Model):
@@ -39,7 +45,9 @@ class TokenizeReport(Report):
     datasets: list[DatasetSummary]
     tokenizer: TokenizerReport
     counts: dict[str, int]
-    packing: PackingReport | None
+    packing: PackingReport | None = None
+    sources: list[SourceReport] = []
+    """Of a mix."""
 
 
 def collect_subsets(plan: TokenizePlan, results: Iterable[Done]) -> list[Done]:
@@ -72,51 +80,67 @@ def _describe_tokenizer(plan: TokenizePlan, counts: dict[str, int]) -> Tokenizer
     )
 
 
-def publish_datasets(plan: TokenizePlan, done: list[Done], publisher: Publisher) -> tuple[TokenizeReport, bool]:
-    """The report, and whether the published files were already the right ones."""
-    config, output = plan.config, publisher.output
-    with_rejects = [item for item in done if REJECTS_ROLE in item.receipt.files]
-    key = key_of(
-        [item.receipt.key for item in done],
-        [config.neat_pack, config.n_subs] if config.pack else None,
-        # The rejects file names its sources, so renaming one of them changes the output.
-        [(item.subset.file.uri, item.subset.start) for item in with_rejects],
-    )
-    counts = add_counts(item.receipt.tally.counts for item in done)
+def draft_report(plan: TokenizePlan, done: list[Done], *more_in_key: object) -> TokenizeReport:
+    """Without the outputs."""
+    config, counts = plan.config, add_counts(item.receipt.tally.counts for item in done)
     notes = sorted({note for item in done for note in item.receipt.tally.notes})
+    return TokenizeReport(
+        job="tokenize",
+        folder=config.target.folder,
+        name=config.target.name,
+        outputs=[],
+        rows=total_rows(done),
+        warnings=plan.warnings + notes + plan.build.handler.warnings(counts),
+        key=key_of(
+            [item.receipt.key for item in done],
+            [config.neat_pack, config.n_subs] if config.pack else None,
+            # The rejects file names its sources, so renaming one of them changes the output.
+            [(item.subset.file.uri, item.subset.start) for item in done if REJECTS_ROLE in item.receipt.files],
+            *more_in_key,
+        ),
+        config=config.model_dump(mode="json"),
+        versions=library_versions("tokenizers", "fastokens", "transformers", "numpy", "pyarrow", "prefect"),
+        datasets=[],
+        tokenizer=_describe_tokenizer(plan, counts),
+        counts={name: count for name, count in counts.items() if name not in ENGINE_COUNTS},
+        **plan.work.report_fields(done),
+    )
 
-    def report(
-        files: list[OutputFile], datasets: list[DatasetSummary], packing: PackingReport | None
-    ) -> TokenizeReport:
-        return TokenizeReport(
-            job="tokenize",
-            folder=output.folder,
-            name=output.name,
-            outputs=files,
-            rows=total_rows(done),
-            warnings=plan.warnings + notes + plan.build.handler.warnings(counts),
-            key=key,
-            config=config.model_dump(mode="json"),
-            versions=library_versions("tokenizers", "fastokens", "transformers", "numpy", "pyarrow", "prefect"),
-            datasets=datasets,
-            tokenizer=_describe_tokenizer(plan, counts),
-            counts={name: count for name, count in counts.items() if name not in ENGINE_COUNTS},
-            packing=packing,
-            **plan.work.report_fields(done),
-        )
 
-    def write(staging: Staging) -> TokenizeReport:
-        assembly = Assembly(plan, done, staging)
-        datasets = assembly.write_datasets()
-        if config.is_plain_text and (empty := [dataset.name for dataset in datasets if not dataset.tokens]):
-            raise InputError(f"{empty[0]} would hold no token: that field is empty in every record. Check json_keys.")
-        if with_rejects:
-            with staging.create(output.rejects_path) as writer:
+def publish_with(
+    write: Callable[[Staging], Written],
+    draft: TokenizeReport,
+    plan: TokenizePlan,
+    done: list[Done],
+    publisher: Publisher,
+) -> tuple[TokenizeReport, bool]:
+    """The report, and whether the published files were already the right ones."""
+
+    def stage(staging: Staging) -> TokenizeReport:
+        fields = write(staging)
+        if any(REJECTS_ROLE in item.receipt.files for item in done):
+            with staging.create(publisher.output.rejects_path) as writer:
                 write_rejects(plan.work.stage, done, writer.write)
-        return report(staging.outputs, datasets, assembly.packing)
+        return draft.model_copy(update=fields | {"outputs": staging.outputs})
 
-    kept = None if config.force else publisher.unchanged(key, TokenizeReport)
-    result = report(kept.outputs, kept.datasets, kept.packing) if kept else publisher.publish(write)
-    plan.work.finish(done, config.keep_subsets)
+    kept = None if plan.config.force else publisher.unchanged(draft.key, TokenizeReport)
+    report = (
+        draft.model_copy(update={key: getattr(kept, key) for key in _OF_THE_FILES})
+        if kept
+        else publisher.publish(stage)
+    )
     remove_other_tokenizers(plan.tokenizer)
-    return result, kept is not None
+    return report, kept is not None
+
+
+def publish_datasets(plan: TokenizePlan, done: list[Done], publisher: Publisher) -> tuple[TokenizeReport, bool]:
+    def write(staging: Staging) -> Written:
+        assembly = Assembly(plan, done, staging, publisher.output.name)
+        datasets = assembly.write_datasets()
+        if plan.config.is_plain_text and (empty := [dataset.name for dataset in datasets if not dataset.tokens]):
+            raise InputError(f"{empty[0]} would hold no token: that field is empty in every record. Check json_keys.")
+        return {"datasets": datasets, "packing": assembly.packing}
+
+    result = publish_with(write, draft_report(plan, done), plan, done, publisher)
+    plan.work.finish(done, plan.config.keep_subsets)
+    return result

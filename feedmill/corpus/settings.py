@@ -36,6 +36,8 @@ def unused(config: "TokenizeConfig") -> list[str]:
     """The keys that this config's other settings leave without effect."""
     keys = [key for key, handlers in USED_BY.items() if config.handler_name not in handlers]
     keys += [] if config.split_sentences else ["keep_newlines", "lang"]
+    keys += ["part_mb", "parts_dir"] if config.merge else ["subset_mb", "keep_subsets"]
+    keys += [] if config.is_mix else ["valid_seed", "token_budget"]
     keys += [] if config.pack else ["n_subs"]
     return list(dict.fromkeys(keys))
 
@@ -79,6 +81,17 @@ def _role_problems(config: "TokenizeConfig") -> Iterator[str]:
         yield f"dataset_additional_keys cannot hold {key}, which is always written."
 
 
+def _mix_problems(config: "TokenizeConfig") -> Iterator[str]:
+    if config.is_mix and not (config.is_plain_text and len(config.json_keys) == 1):
+        yield f"{_changed(config, 'sources', 'valid_fraction', 'merge')[0]} is for plain text with one of json_keys."
+    if len({source.name.lower() for source in config.sources}) < len(config.sources):
+        yield "Two sources have the same name. Rename one."
+    if len({source.weight is None for source in config.sources}) > 1:
+        yield "Give every source a weight, or none."
+    if config.valid_fraction == 1:
+        yield "valid_fraction leaves nothing to train on. It is a share, such as 0.001."
+
+
 def problems(config: "TokenizeConfig") -> Iterator[str]:
     """A key that a replaced tool ignores is accepted. One whose being ignored would surprise is not."""
     yield from _tokenizer_problems(config)
@@ -94,5 +107,6 @@ def problems(config: "TokenizeConfig") -> Iterator[str]:
         yield from (f"{key} needs handler_name={CHAT}." for key in _changed(config, *CHAT_KEYS))
     if config.enable_thinking and config.prompt_type != "qwen3":
         yield "enable_thinking needs prompt_type=qwen3."
+    yield from _mix_problems(config)
     yield from _length_problems(config)
     yield from _role_problems(config)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from feedmill import storage
 from feedmill.errors import InputError, NotReadyError, first_line
-from feedmill.inputs import Inputs, find_files, warn_of_repeats
+from feedmill.inputs import Inputs, find_files
 from feedmill.storage import FileInfo
 
 HUB_SCHEME = "hf://"
@@ -28,7 +28,6 @@ def find_corpus(
             found = find_files(location, extensions, is_ours)
         corpus.files += found.files
         corpus.warnings += found.warnings
-    corpus.warnings += warn_of_repeats(corpus.files)
     return corpus
 
 

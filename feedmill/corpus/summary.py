@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from feedmill import storage
 from feedmill.inputs import name_some
-from feedmill.summaries import Chart, Summary, count
+from feedmill.summaries import Chart, Summary, Table, count
 
 if TYPE_CHECKING:
     from feedmill.corpus.merge import MergeReport
@@ -12,8 +12,10 @@ if TYPE_CHECKING:
 
 
 def _describe_datasets(report: "TokenizeReport | MergeReport") -> list[str]:
+    is_in_parts = report.config.get("merge") is False
+    folder = report.config["parts_dir"] or f"{report.config['output_prefix']}_parts" if is_in_parts else report.folder
     return [
-        f"{storage.join(report.folder, dataset.name)}.bin and .idx: {count(dataset.documents, 'document')}, "
+        f"{storage.join(folder, dataset.name)}.bin and .idx: {count(dataset.documents, 'document')}, "
         f"{count(dataset.sequences, 'sequence')}, {count(dataset.tokens, 'token')} ({dataset.dtype})"
         for dataset in report.datasets
     ]
@@ -35,7 +37,23 @@ def summarize(report: "TokenizeReport") -> Summary:
         lines.append(
             f"{count(packing.samples, 'sample')} in {count(packing.packs, 'pack')}, {packing.fill_ratio:.1%} full."
         )
-    return Summary(lines, charts=_length_charts(report))
+    if report.sources:
+        blend = storage.join(report.folder, f"{report.name}.blend.json")
+        lines.append(f"Train with: --per-split-data-args-path {blend}")
+    sources = [
+        [
+            each.name or "input",
+            f"{each.share:.1%}",
+            f"{each.train_tokens:,}",
+            f"{each.valid_tokens:,}",
+            f"{each.epochs:,.2f}",
+        ]
+        for each in report.sources
+    ]
+    tables = (
+        [Table("Sources", ["Source", "Share", "Train tokens", "Valid tokens", "Epochs"], sources)] if sources else []
+    )
+    return Summary(lines, tables, _length_charts(report))
 
 
 def summarize_merge(report: "MergeReport") -> Summary:

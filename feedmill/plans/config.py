@@ -19,7 +19,8 @@ from feedmill.outputs import HIDDEN_FOLDER
 from feedmill.plans.placeholders import fill
 from feedmill.yaml_text import load_yaml
 
-CHOSEN_BY_THE_PLAN = ("output", "output_prefix", "output_path", "map_history", "work_name")
+CHOSEN_BY_THE_PLAN = ("output", "output_prefix", "output_path", "map_history", "parts_dir", "work_name")
+PARTS = "parts"
 
 
 def _check_time_zone(name: str) -> str:
@@ -135,10 +136,15 @@ class Plan(Settings):
         planned, own = self.jobs[name], self.folder_of(name)
         job, values = JOBS[planned.job], {"work_dir": storage.join(own, HIDDEN_FOLDER), "work_name": f"{name}-work"}
         with self._reading(f"job {name}"):
-            values |= {key: fill(value, date, needs) for key, value in planned.config.items()}
+            values |= {
+                key: value if job.config.is_free_form(key) else fill(value, date, needs)
+                for key, value in planned.config.items()
+            }
             # A job that is frozen on another's map gives out no id, and so has no history.
             if planned.job == "records" and not (values.get("map_mode") == "frozen" and values.get("feature_map")):
                 values["map_history"] = own
+            if planned.job == "tokenize" and "merge" in values:
+                values["parts_dir"] = storage.join(own, PARTS)
             return job.config.parse(values | job.output_settings(folder, name)).resolved()
 
     def markers(self, name: str, date: datetime.date) -> list[str]:

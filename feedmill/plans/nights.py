@@ -12,10 +12,12 @@ from typing import Literal
 
 from feedmill import locks, storage
 from feedmill.config import Model
+from feedmill.corpus.parts import remove_other_parts
 from feedmill.errors import BusyError, InputError
 from feedmill.latest import LATEST, Latest
 from feedmill.manifest import FORMAT_VERSION, RelativePath, read_stored
 from feedmill.outputs import HIDDEN_FOLDER, Output
+from feedmill.plans.config import PARTS
 from feedmill.publishing import Publisher
 from feedmill.records.config import MAP_FILE
 from feedmill.records.feature_map import FeatureMap
@@ -133,6 +135,10 @@ class Nights:
             is_due = run.date < first_kept or is_litter or run.status == "pruned"
             if is_due and not storage.stat(output.uri(PIN)) and self._remove(run) and run.status == "ok":
                 removed.append(output.folder)
+        if first_kept > datetime.date.min and storage.list_folder(parts := self._uri(PARTS)).files:
+            manifests = filter(None, (self._output_of(run).read_manifest() for run in self._runs))
+            borrowed = (file for manifest in manifests for files in manifest.borrowed.values() for file in files)
+            remove_other_parts(parts, {file.path for file in borrowed})
         return removed
 
     def _remove(self, run: Run) -> bool:

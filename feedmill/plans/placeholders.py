@@ -47,7 +47,9 @@ def _fill_text(text: str, date: datetime.date, needs: Mapping[str, str]) -> list
 
 
 def fill(value: Any, date: datetime.date, needs: Mapping[str, str]) -> Any:
-    """Of a text or a list of texts. `needs` has the folders that other jobs have written."""
+    """Of every text in the value. `needs` has the folders that other jobs have written."""
+    if isinstance(value, dict):
+        return {key: fill(each, date, needs) for key, each in value.items()}
     if isinstance(value, list):
         filled = (fill(each, date, needs) for each in value)
         return [text for each in filled for text in (each if isinstance(each, list) else [each])]

@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -232,6 +232,33 @@ def rename(source: str, target: str) -> None:
     """Of a local file or folder."""
     with backend(source) as store:
         store.commit(target, source, [])
+
+
+def is_worth_joining(target: str, sources: Sequence[FileInfo]) -> bool:
+    """Whether `join_on_server` can spare a transfer."""
+    if not (is_s3(target) and all(is_s3(source.uri) for source in sources)):
+        return False
+    from feedmill.storage.joining import LEAST_PART_BYTES
+
+    return any(source.size_bytes >= LEAST_PART_BYTES for source in sources)
+
+
+def join_on_server(target: str, sources: Sequence[FileInfo], scratch: str) -> Ticket:
+    from feedmill.storage import joining
+
+    with backend(target):
+        return joining.join(target, sources, scratch)
+
+
+def move(source: str, target: str) -> None:
+    """Of a file that nobody reads, on one storage."""
+    if not is_s3(source):
+        rename(source, target)
+    elif info := stat(source):
+        commit(target, target, join_on_server(target, [info], source))
+        remove(source)
+    else:
+        raise MissingFileError(f"{source}: no such object. Run again.")
 
 
 def is_link(uri: str) -> bool:

@@ -33,20 +33,24 @@ def _filesystem() -> S3FileSystem:
     filesystem = S3FileSystem(
         use_listings_cache=False,
         skip_instance_cache=True,
-        config_kwargs={"retries": {"mode": "standard", "total_max_attempts": 3}, "read_timeout": 60},
+        config_kwargs={
+            "retries": {"mode": "standard", "total_max_attempts": 3},
+            "read_timeout": 60,
+            "max_pool_connections": 32,
+        },
     )
     # botocore and our tasks both retry; a third layer would make an outage take many minutes to report.
     filesystem.retries = 1
     return filesystem
 
 
-def _split(uri: str) -> tuple[str, str]:
+def split(uri: str) -> tuple[str, str]:
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     return bucket, key
 
 
 def call(method: str, uri: str, **arguments: object) -> Any:
-    bucket, key = _split(uri)
+    bucket, key = split(uri)
     return _filesystem().call_s3(method, Bucket=bucket, Key=key, **arguments)
 
 
@@ -79,6 +83,10 @@ def _describe(uri: str, size_bytes: int, entry: dict[str, Any]) -> FileInfo:
     return FileInfo(uri, size_bytes, entry["ETag"], changed_ns=int(entry["LastModified"].timestamp() * 1e9))
 
 
+def read_range(file: FileInfo, start: int, end: int) -> bytes:
+    return cast(bytes, _filesystem().cat_file(file.uri, start=start, end=end))
+
+
 class S3Reader(io.RawIOBase):
     def __init__(self, info: FileInfo) -> None:
         self._info, self._position = info, 0
@@ -92,7 +100,7 @@ class S3Reader(io.RawIOBase):
         end = min(self._position + len(target), self._info.size_bytes)
         if end <= self._position:
             return 0
-        data = _filesystem().cat_file(self._info.uri, start=self._position, end=end)
+        data = read_range(self._info, self._position, end)
         target[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -135,7 +143,7 @@ class S3Upload:
 
 class S3Backend:
     def stat(self, uri: str) -> FileInfo | None:
-        if not _split(uri)[1]:
+        if not split(uri)[1]:
             return None
         try:
             head = call("head_object", uri)
@@ -144,7 +152,7 @@ class S3Backend:
         return _describe(uri, head["ContentLength"], head)
 
     def list_folder(self, uri: str) -> Listing:
-        bucket, key = _split(uri)
+        bucket, key = split(uri)
         request = {"Bucket": bucket, "Prefix": f"{key}/" if key else "", "Delimiter": "/"}
         listing = Listing([], [])
         while True:
@@ -179,7 +187,7 @@ class S3Backend:
             call("complete_multipart_upload", uri, UploadId=upload_id, MultipartUpload={"Parts": parts})
 
     def abandon_uploads(self, prefix: str, exact: bool) -> None:
-        bucket, key = _split(prefix)
+        bucket, key = split(prefix)
         with suppress(PermissionError, FileNotFoundError):  # a bucket's own expiry rule is then the only way
             # MinIO takes only a whole key as the prefix.
             where = {"Prefix": key} if exact else {"KeyMarker": key}

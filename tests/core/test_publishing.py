@@ -27,7 +27,7 @@ def publish(root, files):
             job="test", folder=root, outputs=staging.outputs, subsets=SubsetCounts(total=0, reused=0), **facts
         )
 
-    with Publisher(Output(root, "c"), "test") as publisher:
+    with Publisher(Output.at_prefix(f"{root}/c"), "test") as publisher:
         return publisher.publish(write)
 
 
@@ -70,11 +70,11 @@ def test_a_kill_at_any_step_never_mixes_runs_and_the_next_run_recovers(root, mon
         seen = visible(root)
         assert seen.items() <= OLD.items() or seen.items() <= NEW.items()
         assert all(name.replace(".idx", ".bin") in seen for name in seen)
-        if manifest := Output(root, "c").read_manifest():
+        if manifest := Output.at_prefix(f"{root}/c").read_manifest():
             assert not any(file.problem(root) for file in manifest.outputs)
-        Publisher(Output(root, "c"), "test").release()
+        Publisher(Output.at_prefix(f"{root}/c"), "test").release()
         assert visible(root) in (OLD, NEW)
-        assert storage.list_folder(Output(root, "c").staging_folder).files == []
+        assert storage.list_folder(Output.at_prefix(f"{root}/c").staging_folder).files == []
     assert step > 15
     assert visible(root) == NEW
 
@@ -112,7 +112,7 @@ def short_lease(monkeypatch):
 
 
 def test_a_second_live_run_is_refused(root, short_lease):
-    with Publisher(Output(root, "c"), "test"), pytest.raises(NotReadyError, match="another run is writing"):
+    with Publisher(Output.at_prefix(f"{root}/c"), "test"), pytest.raises(NotReadyError, match="another run is writing"):
         publish(root, NEW)
     publish(root, NEW)
 
@@ -135,4 +135,4 @@ def test_a_copied_manifest_gives_no_right_to_the_files_it_lists(root):
     publish(root, OLD)
     storage.write_bytes(f"{root}/v2.manifest.json", storage.read_bytes(f"{root}/c.manifest.json"))
     with pytest.raises(DamagedRecordError, match="is a copy that describes c"):
-        Publisher(Output(root, "v2"), "test")
+        Publisher(Output.at_prefix(f"{root}/v2"), "test")

@@ -161,7 +161,9 @@ class TestServed:
             page.goto(f"{served.address}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
             page.get_by_text("Completed").first.wait_for()
             page.get_by_role("link", name="Summary").first.click()
-            page.get_by_text("ui/[a](b)<i>_text_document.bin and .idx: 2 documents, 2 sequences, 7 tokens").wait_for()
+            page.get_by_text(
+                "ui/[a](b)<i>_text_document.bin and .idx: 2 documents, 2 sequences, 7 tokens"
+            ).first.wait_for()
         assert cli("verify", served.folder / "ui").status == 0
 
     def test_without_the_secret_notices_workers_and_other_sites_are_refused(self, served):

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from feedmill import storage
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.merge import plan_merge, publish_merge
+from feedmill.corpus.mixes import collect_parts, publish_mix, publish_parts
 from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
 from feedmill.corpus.publish import collect_subsets, publish_datasets
 from feedmill.planning import complete_subset
@@ -53,6 +54,8 @@ def some_texts(count, seed=0):
 
 def config_of(**settings):
     defaults = {"input": "in.jsonl", "output_prefix": "out/c", "workers": 1}
+    if "sources" in settings:
+        del defaults["input"]
     if "tokenizer_model" not in settings and "tokenizer_name_or_path" not in settings:
         defaults["tokenizer_name_or_path"] = folder_of(settings.pop("tokenizer", GPT2))
     return TokenizeConfig.parse(defaults | settings).resolved()
@@ -65,8 +68,10 @@ def tokenize(**settings):
     with Publisher(config.target, "tokenize") as publisher:
         plan = plan_tokenizing(config, inputs, find_tokenizer(config).store())
         work = plan.work
+        if not config.merge:
+            return publish_parts(plan, *collect_parts(plan, map(plan.part_maker.complete, plan.parts)), publisher)[0]
         results = (complete_subset(work.stage, subset, plan.build, work.may_reuse) for subset in work.subsets)
-        return publish_datasets(plan, collect_subsets(plan, results), publisher)[0]
+        return (publish_mix if config.is_mix else publish_datasets)(plan, collect_subsets(plan, results), publisher)[0]
 
 
 def merge(**settings):

@@ -23,7 +23,7 @@ class S3Server:
 
     def __init__(self, port):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        self.faults = []
+        self.faults, self.requests = [], []
         self._moto = DomainDispatcherApplication(create_backend_app)
         self._server = make_server("127.0.0.1", port, self._serve, threaded=True)
         self.client = boto3.client("s3")
@@ -35,6 +35,7 @@ class S3Server:
         return self.client.list_multipart_uploads(Bucket=bucket.removeprefix("s3://")).get("Uploads", [])
 
     def _serve(self, environ, start_response):
+        self.requests.append({key: value for key, value in environ.items() if isinstance(value, str)})
         for fault in self.faults:
             is_hit = fault.method in (None, environ["REQUEST_METHOD"]) and fault.path_part in environ["PATH_INFO"]
             if is_hit and fault.times:

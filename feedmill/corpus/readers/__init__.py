@@ -45,8 +45,10 @@ def _check_text(uri: str, stated: str) -> None:
             raise InputError(f"{uri} is named as text, but starts as JSON Lines. Set input_format to jsonl or text.")
 
 
-def cut_file(file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unknown_is_jsonl: bool) -> list[Subset]:
-    """`stated` is the user's `input_format`."""
+def cut_file(
+    file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unknown_is_jsonl: bool, trusts_names: bool
+) -> list[Subset]:
+    """`stated` is the user's `input_format`. With `trusts_names`, a `.jsonl` file is never taken for an array."""
     kind = FORMATS.get(extension_of(file.uri), "jsonl" if unknown_is_jsonl else None) if stated == "auto" else stated
     if kind is None or (stated == "auto" and extension_of(file.uri) in NEVER_JSON_LINES):
         raise InputError(
@@ -68,7 +70,9 @@ def cut_file(file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unk
     if kind == "text":
         _check_text(file.uri, stated)
         fields.columns_of(file.uri, ["text"])
-    elif _ARRAY_START.match(read_head(file.uri)):
+    elif not (trusts_names and extension_of(file.uri) in ("jsonl", "ndjson")) and _ARRAY_START.match(
+        read_head(file.uri)
+    ):
         return whole_file(file, {"format": "json_array", "unit": "record"})
     return cut_lines(file, subset_bytes, {"format": kind})
 
@@ -76,7 +80,7 @@ def cut_file(file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unk
 def read_rows(reader: SubsetReader, fields: Fields) -> RowReader:
     subset = reader.subset
     if (kind := subset.layout["format"]) == "parquet":
-        return (yield from table_rows.read_parquet(subset, fields))
+        return (yield from table_rows.read_parquet(reader, fields))
     with reader.stream() as stream:
         if kind == "jsonl":
             rows = json_rows.read_json_lines(stream, fields)

@@ -10,7 +10,7 @@ from feedmill.corpus.readers.rows import Fields, Record, RowReader
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
-from feedmill.subsets import Subset, could_be_several_rows, line_in_file, open_parquet, unreadable_as
+from feedmill.subsets import Subset, SubsetReader, could_be_several_rows, line_in_file, unreadable_as
 
 DELIMITERS = ",;\t|"
 ARROW_FILE_MAGIC = b"ARROW1"
@@ -109,8 +109,9 @@ def _read_batches(batches: Iterable[Any], columns: list[str], fields: Fields) ->
     return number
 
 
-def read_parquet(subset: Subset, fields: Fields) -> RowReader:
-    with open_parquet(subset.file.uri) as parquet:
+def read_parquet(reader: SubsetReader, fields: Fields) -> RowReader:
+    subset = reader.subset
+    with reader.parquet() as parquet:
         columns = fields.columns_of(subset.file.uri, parquet.schema_arrow.names)
         groups = list(range(subset.start, subset.end))
         batches = parquet.iter_batches(BATCH_ROWS, groups, columns, use_threads=False)
