@@ -21,14 +21,13 @@ from prefect.futures import PrefectFuture
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Crashed
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
-from prefect.utilities.annotations import quote
 
 from feedmill import progress
 from feedmill.bundles import BuildBundle, BundlePlan, DoneBundle
 from feedmill.config import JobConfig
 from feedmill.errors import NotReadyError, first_line, import_extra
 from feedmill.planning import Build, Done, Plan
-from feedmill.tasks.common import BundleGroup, SubsetGroup, log
+from feedmill.tasks.common import BundleGroup, Sealed, SubsetGroup, log
 from feedmill.workers import Execution, usable_cores
 
 Parameters = ParamSpec("Parameters")
@@ -45,8 +44,7 @@ _cluster: ContextVar[TaskRunner[Any] | None] = ContextVar("cluster", default=Non
 
 def run_here(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
     """A task's result, also when it is Cached: a plain call would then return the state."""
-    # Unless quoted, every element of an argument is searched for futures.
-    state = cast(Any, task)(*map(quote, arguments), **keywords, return_state=True)
+    state = cast(Any, task)(*map(Sealed, arguments), **keywords, return_state=True)
     return cast(Result, state.result())
 
 
@@ -54,7 +52,7 @@ def run(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords:
     """On a Dask worker if the job uses Dask, so that no data passes through the flow's process."""
     if not (cluster := _cluster.get()):
         return run_here(task, *arguments, **keywords)
-    parameters = inspect.signature(task.fn).bind(*map(quote, arguments), **keywords).arguments
+    parameters = inspect.signature(task.fn).bind(*map(Sealed, arguments), **keywords).arguments
     with _worker_losses_explained():
         return cast(Result, _submit(cluster, task, dict(parameters)).result())
 

@@ -1,5 +1,6 @@
 """What the tasks of all jobs share: retries, the Cached state, and logs without needless tracebacks."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
@@ -45,12 +46,23 @@ def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) ->
     return is_transient
 
 
+class Sealed:
+    """A task's argument. Prefect and Dask would search every element of a bare one for futures."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 def job_task(
     name: str | None = None, run_name: str | None = None
 ) -> Callable[[Callable[Parameters, Result]], Task[Parameters, Result]]:
     """A task that is retried after transient storage errors only. Receipts are its only cache."""
 
     def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
+        @functools.wraps(function)
+        def unsealing(*arguments: Any, **keywords: Any) -> Result:
+            return function(*(each.value if isinstance(each, Sealed) else each for each in arguments), **keywords)
+
         return task(
             name=name,
             task_run_name=run_name or name or function.__name__,
@@ -59,7 +71,7 @@ def job_task(
             retries=len(RETRY_DELAYS_SECONDS),
             retry_delay_seconds=RETRY_DELAYS_SECONDS,
             retry_condition_fn=_is_transient,
-        )(function)
+        )(unsealing)
 
     return decorate
 

@@ -10,7 +10,7 @@ import pytest
 
 from feedmill import locks, storage
 from feedmill.errors import NotReadyError
-from support import PROJECT, cli, free_port, wait_for
+from support import PROJECT, cli, free_port
 from support.corpus import GPT2, dataset_files, some_texts
 from support.files import put
 from support.plans import RECIPE
@@ -54,15 +54,20 @@ def run_with_a_death(cluster, s3, *words):
     """One worker is killed once the first work file is written, and so while both are busy."""
 
     def kill():
-        wait_for(lambda: any(each["PATH_INFO"].endswith(".work") for each in s3.requests), 120, every=0.01)
-        cluster.workers[0].kill()
+        while not has_ended.wait(0.01):
+            if any(each["PATH_INFO"].endswith(".work") for each in s3.requests):
+                return cluster.workers[0].kill()
+        return None
+
+    has_ended = threading.Event()
 
     cluster.fill_up()
     s3.requests.clear()
     (killer := threading.Thread(target=kill)).start()
     outcome = cli(*words, f"dask_address={cluster.address}")
-    killer.join()
-    assert (outcome.status, cluster.workers[0].wait(5)) == (0, -9), outcome.err
+    has_ended.set(), killer.join()
+    assert outcome.status == 0, outcome.err
+    assert cluster.workers[0].wait(5) == -9
 
 
 @pytest.fixture
