@@ -80,12 +80,15 @@ def print_table(costs: dict[str, list[Cost]], baselines: dict[str, str]) -> None
         print(f"| {name} | {walls[name]:.3g} | {cpu_seconds:.1f} | {peak_mb:,.0f} | {speed} |")
 
 
+def own_peak_bytes() -> int:
+    """Unlike getrusage's, this peak does not start from the parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
 def _time_call(call: Callable[[Path], float | None], folder: Path) -> tuple[float, int]:
     pyarrow.array([])  # its first call imports pandas
     start = time.perf_counter()
-    seconds = call(folder) or time.perf_counter() - start
-    # Unlike getrusage's, this peak does not start from the parent's.
-    return seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return call(folder) or time.perf_counter() - start, own_peak_bytes()
 
 
 def time_calls(calls: dict[str, tuple[Callable[[Path], float | None], Path, int | None]], runs: int) -> None:
