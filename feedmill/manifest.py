@@ -46,7 +46,7 @@ class OutputFile(Model):
     pieces: list[tuple[int, str]] = Field([], exclude_if=lambda pieces: not pieces)
     """For that file, the size and XXH3-128 of each stretch."""
 
-    def _has_its_hash(self, uri: str) -> bool:
+    def has_its_hash(self, uri: str) -> bool:
         if self.sha256:
             return hash_blocks(storage.read_blocks(uri), hashlib.sha256()) == self.sha256
         spans = pairwise(accumulate((size_bytes for size_bytes, _ in self.pieces), initial=0))
@@ -61,7 +61,7 @@ class OutputFile(Model):
             return f"{uri} is missing."
         if info.size_bytes != self.size_bytes:
             return f"{uri} has {info.size_bytes:,} bytes, but the manifest says {self.size_bytes:,}."
-        if not self._has_its_hash(uri):
+        if not self.has_its_hash(uri):
             kind = "SHA-256" if self.sha256 else "hash"
             return f"{uri} has changed since it was written: its {kind} differs from the manifest's."
         return None

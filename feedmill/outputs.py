@@ -12,6 +12,8 @@ from feedmill.errors import ConfigError
 from feedmill.manifest import REJECTS_SUFFIX, DamagedRecordError, Report, read_stored
 
 MANIFEST_SUFFIX, JOURNAL_SUFFIX = ".manifest.json", ".journal.json"
+PARTS_SUFFIX = "_parts"
+"""Of the folder in which an output may keep files."""
 HIDDEN_FOLDER, PAGE = ".feedmill", "report.html"
 WORK_ENTRIES = ("subsets", "encoded", "tokenizer", "work-lock", "rejects-of-failed-run.jsonl")
 _SIDE_FILE = re.compile(r"(.+)\.(manifest|rejects|packs|blend|report)\.(jsonl?|html|txt)")
@@ -85,7 +87,7 @@ class Output:
         """Whether a file that could pass for input was written by feedmill, for this output or a neighbour."""
         if any(f"{uri}/".startswith(storage.join(self.work_folder, entry, "")) for entry in WORK_ENTRIES):
             return True
-        if uri == self.journal_uri or (uri.startswith(self.prefix) and uri.endswith((".bin", ".idx"))):
+        if uri == self.journal_uri:
             return True
         side_file = _SIDE_FILE.fullmatch(uri)
         with suppress(DamagedRecordError):
@@ -118,7 +120,9 @@ def outputs_in(folder: str) -> list[Output]:
 
 def outputs_near(uris: Collection[str]) -> list[Output]:
     """The outputs that, going by their prefix, any of these files could be part of."""
-    outputs = [output for folder in sorted(set(map(storage.parent, uris))) for output in outputs_in(folder)]
+    folders = set(map(storage.parent, uris))
+    folders |= {storage.parent(folder) for folder in folders if folder.endswith(PARTS_SUFFIX)}
+    outputs = [output for folder in sorted(folders) for output in outputs_in(folder)]
     return [
         output for output in outputs if any(uri.startswith((f"{output.prefix}_", f"{output.prefix}.")) for uri in uris)
     ]

@@ -37,6 +37,7 @@ Result = TypeVar("Result")
 # Each task costs the Prefect server work, so many subsets share one.
 MOST_TASKS = 256
 MOST_POOLS_WITHOUT_PROGRESS = 3
+FIRST_WORKER_SECONDS = 120
 KILLED_WORKERS = "Workers keep being killed, probably for lack of memory. Lower workers."
 
 _cluster: ContextVar[TaskRunner[Any] | None] = ContextVar("cluster", default=None)
@@ -92,9 +93,15 @@ def cluster_for(config: JobConfig) -> Iterator[None]:
             runner = stack.enter_context(
                 dask.DaskTaskRunner(address=address, cluster_kwargs=None if address else cluster)
             )
-            runner.client  # noqa: B018 (this connects)
+            client = runner.client  # this connects
         except (OSError, ValueError) as error:
             raise NotReadyError(f"Dask is unreachable ({first_line(error)}). Check dask_address.") from error
+        if not client.nthreads():
+            log.info("Waiting for a Dask worker at %s.", address)
+        try:
+            client.wait_for_workers(1, FIRST_WORKER_SECONDS)
+        except TimeoutError:
+            raise NotReadyError(f"Dask at {address} has no worker. Start some, and run again.") from None
         stack.callback(_cluster.reset, _cluster.set(runner))
         yield
 

@@ -26,7 +26,10 @@ def tokenize(words: list[str]) -> ExitStatus:
 
     inputs, tokenizer = find_inputs(config), find_tokenizer(config)
     plan = plan_tokenizing(config, inputs, tokenizer.spec)
-    dry_run = replace(DryRun.of(plan.explain(), plan.warnings), estimate=estimate(plan, tokenizer.files))
+    guess = estimate(plan, tokenizer.files)
+    is_empty = not guess.tokens or 0 in guess.tokens_by_source.values()
+    warnings = plan.warnings + ["A source's sample gives no token. See why with feedmill preview."] * is_empty
+    dry_run = replace(DryRun.of(plan.explain(), warnings), estimate=guess)
     return print_dry_run("tokenize", config, dry_run, arguments.json)
 
 

@@ -9,7 +9,8 @@ from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Settings, Share, T
 from feedmill.corpus import settings
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.tokenizer.files import absolute_if_path
-from feedmill.outputs import Output
+from feedmill.errors import ConfigError
+from feedmill.outputs import PARTS_SUFFIX, Output
 from feedmill.rejects import RowJobConfig
 
 HandlerName = Literal[
@@ -221,7 +222,7 @@ class TokenizeConfig(RowJobConfig):
 
     @property
     def parts_folder(self) -> str:
-        return self.parts_dir or f"{self.output_prefix}_parts"
+        return self.parts_dir or self.output_prefix + PARTS_SUFFIX
 
     @property
     def part_bytes(self) -> int:
@@ -238,7 +239,9 @@ class TokenizeConfig(RowJobConfig):
 
     def is_no_input(self, uri: str) -> bool:
         """Whether a file in an input folder belongs to this job, and is no part of the corpus."""
-        return self.target.is_ours(uri) or f"{uri}/".startswith(f"{self.parts_folder}/") or uri == self.prompt_type_path
+        is_dataset = uri.startswith((self.output_prefix, self.parts_folder)) and uri.endswith((".bin", ".idx", ".part"))
+        is_parts_folder = uri == self.parts_folder and not self.merge
+        return is_dataset or is_parts_folder or self.target.is_ours(uri) or uri == self.prompt_type_path
 
     @property
     def tokenizer(self) -> str:
@@ -249,6 +252,10 @@ class TokenizeConfig(RowJobConfig):
         return Output.at_prefix(self.output_prefix, self)
 
     def resolved(self) -> Self:
+        if self.parts_dir and storage.real(storage.absolute(self.parts_dir)).endswith(PARTS_SUFFIX):
+            raise ConfigError(
+                f"parts_dir ends in {PARTS_SUFFIX}, like a folder that one output owns and prunes. Rename it."
+            )
         paths = {
             "input": _absolute_inputs(self.input),
             "sources": [each.model_copy(update={"input": _absolute_inputs(each.input)}) for each in self.sources],

@@ -4,6 +4,8 @@ import re
 
 IGNORED = -100
 """The label of a token that is not trained."""
+PART_HASH_LETTERS = 20
+PART_NAME = rf".+-[0-9a-f]{{{PART_HASH_LETTERS}}}"
 PACKS_SUFFIX = ".packs.jsonl"
 MASK = "attention_mask"
 SUPERVISED_KEYS = ["input_ids", MASK, "labels"]

@@ -35,7 +35,8 @@ class MergePlan:
     groups: dict[str, list[str]]
     files: list[FileInfo]
     tokenizer: dict[str, str] | None
-    digests: dict[str, str]
+    listed: dict[str, OutputFile]
+    """What manifests say of the inputs, by URI."""
     key: str
     warnings: list[str]
 
@@ -65,23 +66,23 @@ def _check_groups(groups: dict[str, list[str]]) -> None:
             raise InputError(f"{described}. Merge only datasets of one kind.")
 
 
-def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[str, str]]:
-    """What manifests beside the inputs know: their one tokenizer, and each file's SHA-256."""
+def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[str, OutputFile]]:
+    """What manifests beside the inputs know: their one tokenizer, and each file's hashes."""
     sizes = {file.uri: file.size_bytes for file in files}
     by_fingerprint: dict[str, tuple[str, str]] = {}
-    digests: dict[str, str] = {}
+    known: dict[str, OutputFile] = {}
     for output in outputs_near(sizes):
         if storage.stat(output.journal_uri):
             raise NotReadyError(f"{output.prefix} is only half published. Run its job again, then merge.")
         outputs = manifest.outputs if (manifest := output.read_manifest()) else []
-        listed = {output.uri(f.path): f.sha256 for f in outputs if sizes.get(output.uri(f.path)) == f.size_bytes}
-        digests |= {uri: sha256 for uri, sha256 in listed.items() if sha256}
+        listed = {output.uri(f.path): f for f in outputs if sizes.get(output.uri(f.path)) == f.size_bytes}
+        known |= listed
         if listed and (tokenizer := getattr(manifest, "tokenizer", None)):
             by_fingerprint.setdefault(tokenizer["fingerprint"], (output.prefix, tokenizer["name"]))
     if len(by_fingerprint) > 1:
         described = ", but ".join(f"{prefix} with {name}" for prefix, name in by_fingerprint.values())
         raise InputError(f"The inputs were made with different tokenizers: {described}. Tokenize them alike.")
-    return next(({"name": name, "fingerprint": key} for key, (_, name) in by_fingerprint.items()), None), digests
+    return next(({"name": name, "fingerprint": key} for key, (_, name) in by_fingerprint.items()), None), known
 
 
 def plan_merge(config: MergeConfig) -> MergePlan:
@@ -89,15 +90,15 @@ def plan_merge(config: MergeConfig) -> MergePlan:
     groups = group_inputs(config, warnings)
     uris = [prefix + suffix for members in groups.values() for prefix in members for suffix in SUFFIXES]
     files = sorted(storage.stat_many(uris).values(), key=lambda file: file.uri)
-    tokenizer, digests = _read_manifests(files)
+    tokenizer, listed = _read_manifests(files)
     _check_groups(groups)
     # Hashing the inputs would cost as much as copying them, so their versions stand in for their content.
     key = key_of(groups, [file.version if file.settled else uuid.uuid4().hex for file in files])
-    return MergePlan(config, groups, files, tokenizer, digests, key, warnings)
+    return MergePlan(config, groups, files, tokenizer, listed, key, warnings)
 
 
-def _checked_data(members: list[str], digests: dict[str, str]) -> Iterator[bytes]:
-    """Checks each input against `digests`, or else adds it there."""
+def _checked_data(members: list[str], listed: dict[str, OutputFile], digests: dict[str, str]) -> Iterator[bytes]:
+    """Checks each input against its manifest, and adds its SHA-256 to `digests`."""
     for uri in (prefix + suffix for prefix in members for suffix in SUFFIXES):
         hasher = hashlib.sha256()
         for block in storage.read_blocks(uri):
@@ -105,13 +106,14 @@ def _checked_data(members: list[str], digests: dict[str, str]) -> Iterator[bytes
             progress.advance(len(block))
             if uri.endswith(".bin"):
                 yield block
-        if digests.setdefault(uri, hasher.hexdigest()) != hasher.hexdigest():
-            raise InputError(f"{uri} no longer has the SHA-256 of its manifest. Build it again.")
+        digests[uri] = hasher.hexdigest()
+        if (file := listed.get(uri)) and not (file.sha256 == digests[uri] or file.has_its_hash(uri)):
+            raise InputError(f"{uri} no longer has the hash in its manifest. Build it again.")
 
 
 def _join(plan: MergePlan, name: str, staging: Staging, digests: dict[str, str]) -> DatasetSummary:
     members, files, path = plan.groups[name], {file.uri: file for file in plan.files}, f"{name}.bin"
-    sources, blocks = [files[f"{prefix}.bin"] for prefix in members], _checked_data(members, digests)
+    sources, blocks = [files[f"{prefix}.bin"] for prefix in members], _checked_data(members, plan.listed, digests)
     if storage.is_worth_joining(plan.config.target.uri(path), sources):
         size_bytes, sha256 = sum(file.size_bytes for file in sources), hash_blocks(blocks, hashlib.sha256())
         staging.join(OutputFile(path=path, size_bytes=size_bytes, sha256=sha256), sources)
@@ -134,7 +136,7 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
 
     def write(staging: Staging) -> MergeReport:
         progress.begin("Merging", sum(file.size_bytes for file in plan.files))
-        digests = dict(plan.digests)
+        digests: dict[str, str] = {}
         datasets = [_join(plan, name, staging, digests) for name in plan.groups]
         check_unchanged(plan.files)
         documents = sum(dataset.documents for dataset in datasets)

@@ -1,8 +1,11 @@
 """Which datasets a merge joins, and into which."""
 
+import re
+
 from feedmill import storage
 from feedmill.corpus.config import MergeConfig
-from feedmill.corpus.keys import parse_dataset
+from feedmill.corpus.handlers.splitting import VALID
+from feedmill.corpus.keys import PART_NAME, parse_dataset
 from feedmill.errors import ConfigError, InputError
 from feedmill.inputs import glob, name_some
 from feedmill.outputs import Output, outputs_near
@@ -32,6 +35,33 @@ def _merged_from(output: Output) -> dict[str, set[str]]:
     return {output.uri(name): set(members) for name, members in groups.items()}
 
 
+def _listed(output: Output) -> set[str]:
+    files = manifest.outputs if (manifest := output.read_manifest()) else []
+    return {output.uri(file.path).removesuffix(".idx") for file in files if file.path.endswith(".idx")}
+
+
+def _refuse_stray_parts(found: list[str], near: list[Output]) -> None:
+    parts = {prefix for prefix in found if re.fullmatch(PART_NAME, prefix)}
+    if strays := parts.difference(*map(_listed, near)):
+        raise ConfigError(
+            f"{min(strays)} is a part that no manifest beside it lists, so it may repeat the documents of others. "
+            "List the inputs, from a blend."
+        )
+
+
+def _refuse_both_sides(members: list[str], named: list[str]) -> None:
+    """Unless the validation datasets are named one by one."""
+    for output in outputs_near([f"{prefix}.idx" for prefix in members]):
+        if (manifest := output.read_manifest()) and getattr(manifest, "sources", None):
+            pattern = re.compile(rf"[/_]{VALID}_{re.escape(manifest.config['json_keys'][0])}_[^_/]+$")
+            own = _listed(output).intersection(members)
+            if (valid := set(filter(pattern.search, own))).difference(named) and own - valid:
+                raise ConfigError(
+                    f"{min(valid)} is for validation, and would be merged with {min(own - valid)}. "
+                    "Merge each side alone, by a pattern such as *_train_*, or list the inputs."
+                )
+
+
 def _find_inputs(config: MergeConfig, warnings: list[str]) -> list[str]:
     own, prefixes = _merged_from(config.target), list[str]()
     for location in config.input:
@@ -45,6 +75,7 @@ def _find_inputs(config: MergeConfig, warnings: list[str]) -> list[str]:
                         "Choose another output_prefix, or use --force."
                     )
             near = outputs_near([f"{prefix}.idx" for prefix in found])
+            _refuse_stray_parts(found, near)
             merged = {name: parts for output in near for name, parts in _merged_from(output).items()}
             copies = [prefix for prefix in found if prefix not in own and merged.get(prefix, set()).intersection(found)]
             if copies:
@@ -83,6 +114,7 @@ def group_inputs(config: MergeConfig, warnings: list[str]) -> dict[str, list[str
     if replaced := {*map(output.uri, groups), *_merged_from(output)}.intersection(prefixes):
         raise ConfigError(f"{min(replaced)} is an input, and would be replaced. Choose another output_prefix.")
     for name, members in groups.items():
+        _refuse_both_sides(members, config.input)
         if not members:
             names = name_some([storage.name(prefix) for prefix in prefixes]) or "none"
             raise ConfigError(

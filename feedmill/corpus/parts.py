@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from feedmill import progress, storage
 from feedmill.config import Model
 from feedmill.corpus.build import DatasetWriter, SubsetTokenizer
 from feedmill.corpus.indexed import DatasetSummary, IndexBuilder
+from feedmill.corpus.keys import PART_HASH_LETTERS, PART_NAME
 from feedmill.hashing import key_of
 from feedmill.manifest import OutputFile
 from feedmill.planning import Done, complete_subset, find_done
@@ -26,9 +27,8 @@ from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.subsets import Subset
 
 FACTS_ROLE = "facts"
-NAME_LETTERS = 20
 
-_OUR_NAMES = re.compile(rf".+-[0-9a-f]{{{NAME_LETTERS}}}\.(bin|idx)|[0-9a-f]{{32}}\.part")
+_OUR_NAMES = re.compile(rf"{PART_NAME}\.(bin|idx)|[0-9a-f]{{32}}\.part")
 
 
 class PartFacts(Model):
@@ -55,6 +55,7 @@ class DonePart:
 class Part:
     source: str
     subsets: list[Subset]
+    places: list[str]
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class PartMaker:
         return writer
 
     def _name(self, stem: str, data: storage.Writer, index: storage.Writer) -> Iterator[OutputFile]:
-        name = f"{stem}-{key_of(data.digest, index.digest)[:NAME_LETTERS]}"
+        name = f"{stem}-{key_of(data.digest, index.digest)[:PART_HASH_LETTERS]}"
         for writer, path in ((data, f"{name}.bin"), (index, f"{name}.idx")):
             storage.commit(writer.uri, writer.scratch, writer.finish())
             storage.move(writer.uri, storage.join(self.folder, path))
@@ -124,8 +125,12 @@ def _packing_uri(stage: Stage) -> str:
     return storage.join(stage.folder, "packing.json")
 
 
-def _place(source: str, subset: Subset) -> str:
-    return f"{source} {subset.start} {subset.file.uri}"
+def _places(source: str, subsets: list[Subset]) -> Iterator[str]:
+    """What finds each subset again in the next run. A file may be named more than once."""
+    seen = Counter[str]()
+    for subset in subsets:
+        seen[place := f"{source} {subset.start} {subset.file.uri}"] += 1
+        yield f"{seen[place]} {place}"
 
 
 def pack_parts(stage: Stage, sources: dict[str, list[Subset]], part_bytes: int, force: bool) -> list[Part]:
@@ -135,20 +140,20 @@ def pack_parts(stage: Stage, sources: dict[str, list[Subset]], part_bytes: int, 
         stored = {} if force else json.loads(storage.read_if_present(_packing_uri(stage)) or b"{}")
         parts = stored["parts"] if stored["part_bytes"] == part_bytes else []
         earlier = {place: number for number, places in enumerate(parts) for place in places}
-    packed: dict[tuple[str, int], list[Subset]] = defaultdict(list)
+    packed: dict[tuple[str, int], dict[str, Subset]] = defaultdict(dict)
     for source, subsets in sources.items():
         newest, size_bytes = -1, 0
-        for subset in subsets:
-            if (number := earlier.get(_place(source, subset))) is None:
+        for subset, place in zip(subsets, _places(source, subsets), strict=True):
+            if (number := earlier.get(place)) is None:
                 if size_bytes >= part_bytes:
                     newest, size_bytes = newest - 1, 0
                 number, size_bytes = newest, size_bytes + subset.size_bytes
-            packed[source, number].append(subset)
-    return [Part(source, subsets) for (source, _), subsets in packed.items()]
+            packed[source, number][place] = subset
+    return [Part(source, list(by_place.values()), list(by_place)) for (source, _), by_place in packed.items()]
 
 
 def remember_packing(stage: Stage, parts: Sequence[Part], part_bytes: int) -> None:
-    places = [[_place(part.source, subset) for subset in part.subsets] for part in parts]
+    places = [part.places for part in parts]
     storage.write_bytes(_packing_uri(stage), json.dumps({"part_bytes": part_bytes, "parts": places}).encode())
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from feedmill import storage
 from feedmill.inputs import name_some
+from feedmill.outputs import PARTS_SUFFIX
 from feedmill.summaries import Chart, Summary, Table, count
 
 if TYPE_CHECKING:
@@ -13,7 +14,9 @@ if TYPE_CHECKING:
 
 def _describe_datasets(report: "TokenizeReport | MergeReport") -> list[str]:
     is_in_parts = report.config.get("merge") is False
-    folder = report.config["parts_dir"] or f"{report.config['output_prefix']}_parts" if is_in_parts else report.folder
+    folder = (
+        report.config["parts_dir"] or report.config["output_prefix"] + PARTS_SUFFIX if is_in_parts else report.folder
+    )
     return [
         f"{storage.join(folder, dataset.name)}.bin and .idx: {count(dataset.documents, 'document')}, "
         f"{count(dataset.sequences, 'sequence')}, {count(dataset.tokens, 'token')} ({dataset.dtype})"

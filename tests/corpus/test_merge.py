@@ -114,7 +114,7 @@ def test_an_input_that_differs_from_its_manifest_is_refused():
     put("in.jsonl", ["a"])
     tokenize(output_prefix="in/a")
     put("in/a_text_document.bin", bytes(2))
-    with pytest.raises(InputError, match="no longer has the SHA-256"):
+    with pytest.raises(InputError, match="no longer has the hash in its manifest"):
         merge(input="in")
 
 

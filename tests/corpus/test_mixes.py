@@ -24,6 +24,7 @@ from support.corpus import (
     dataset_files,
     folder_of,
     ids_of,
+    merge,
     read_rejects,
     read_texts,
     some_texts,
@@ -60,14 +61,14 @@ def texts_of(split, prefix="out/c"):
     return [text for dataset in blend(prefix)[split] for text in read_texts(dataset)]
 
 
-@pytest.mark.parametrize("merge", [True, False])
-def test_a_mix_gains_a_day_and_no_document_changes_sides(merge, root):
+@pytest.mark.parametrize("is_merged", [True, False])
+def test_a_mix_gains_a_day_and_no_document_changes_sides(is_merged, root):
     write_day(1, root)
-    mix(root, merge=merge, part_mb=0.002)
+    mix(root, merge=is_merged, part_mb=0.002)
     before = {split: texts_of(split, f"{root}/out/c") for split in ("train", "valid")}
     parts = storage.list_folder(f"{root}/out/c_parts").files
     write_day(0, root), write_day(2, root)
-    report = mix(root, merge=merge, part_mb=0.002, token_budget="1e6")
+    report = mix(root, merge=is_merged, part_mb=0.002, token_budget="1e6")
     train, valid = (texts_of(split, f"{root}/out/c") for split in before)
     assert Counter(train + valid) == Counter(
         text for texts in TEXTS.values() for text in [*texts, *["a duplicate"] * 3]
@@ -81,7 +82,7 @@ def test_a_mix_gains_a_day_and_no_document_changes_sides(merge, root):
     assert {(file.uri, file.version, file.changed_ns) for file in parts} <= {
         (file.uri, file.version, file.changed_ns) for file in storage.list_folder(f"{root}/out/c_parts").files
     }
-    assert (len(parts) > 12) != merge
+    assert (len(parts) > 12) != is_merged
     for source in report.sources:
         own = {
             path: weight for path, weight in blend(f"{root}/out/c")["train"].items() if f"{source.name}_train" in path
@@ -177,6 +178,45 @@ def test_a_side_without_a_token_is_left_out_or_refused():
 def test_a_wrong_mix_is_refused(settings, message):
     with pytest.raises(ConfigError, match=message):
         config_of(**settings)
+
+
+def test_no_parts_dir_is_a_folder_that_an_output_prunes():
+    with pytest.raises(ConfigError, match="parts_dir ends in _parts"):
+        config_of(merge=False, parts_dir="out/other_parts/")
+
+
+def test_input_in_a_folder_that_is_named_like_parts_is_read():
+    put("data/c_parts/0.jsonl", ["a"]), put("data/web/0.jsonl", ["b"])
+    for is_merged in (True, False, False):
+        assert tokenize(input="data/**", output_prefix="data/c", merge=is_merged).rows.read == 2
+
+
+def test_a_file_that_is_named_twice_keeps_its_parts():
+    put("a.jsonl", some_texts(100)), put("b.jsonl", some_texts(100, 1))
+    first, second = (tokenize(input=["a.jsonl", "b.jsonl", "a.jsonl"], merge=False, part_mb=0.005) for _ in range(2))
+    assert (second.outputs, second.subsets.reused) == (first.outputs, first.subsets.total)
+
+
+@pytest.mark.parametrize(("is_merged", "folder"), [(True, "out"), (False, "out/c_parts")])
+def test_merge_keeps_the_sides_apart_and_checks_parts_against_their_manifest(is_merged, folder):
+    write_day(0), mix(merge=is_merged)
+    with pytest.raises(ConfigError, match="is for validation, and would be merged with"):
+        merge(input=folder, output_prefix="all/c")
+    assert merge(input=f"{folder}/*_train_*", output_prefix="all/c").rows.read == len(texts_of("train"))
+    damaged = Path(f"{min(blend()['train'])}.bin")
+    damaged.write_bytes(damaged.read_bytes()[::-1])
+    assert cli("verify", damaged).status == 1
+    with pytest.raises(InputError, match="no longer has the hash in its manifest"):
+        merge(input=f"{folder}/*_train_*", output_prefix="all/c")
+
+
+def test_merge_refuses_the_parts_that_a_failed_run_left():
+    write_day(0), mix(merge=False)
+    put("web/day-0.jsonl", TEXTS["web"]), put("books/day-1.jsonl", b"broken")
+    with pytest.raises(InputError, match="broken JSON"):
+        mix(merge=False)
+    with pytest.raises(ConfigError, match="is a part that no manifest beside it lists"):
+        merge(input="out/c_parts/*_train_*", output_prefix="all/c")
 
 
 def test_nights_share_their_parts_until_none_needs_them():

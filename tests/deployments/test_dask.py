@@ -131,6 +131,15 @@ def test_the_other_jobs_give_the_same_bytes_on_a_shared_disk(prefect, cluster, w
     assert cli(*words, "output=there", f"dask_address={cluster.address}", "--json").json["outputs"] == expected != []
 
 
+@pytest.mark.served
+def test_a_scheduler_without_workers_means_try_again(prefect, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedmill.flows.running.FIRST_WORKER_SECONDS", 1)
+    with ExitStack() as stack:
+        address = Cluster(stack, tmp_path).address
+        outcome = cli("tasklogs", f"input={PROJECT}/examples/tasklogs", "output=out", f"dask_address={address}")
+    assert (outcome.status, "has no worker" in outcome.err) == (3, True), outcome.err
+
+
 def test_a_workers_copy_of_a_lock_fails_once_another_run_has_it(root):
     lock = locks.acquire(f"{root}/lock", root)
     (lent := lock.lent()).check()
