@@ -73,7 +73,7 @@ class SimulatedS3:
             self.objects.pop(key, None)
         elif method == "head_object" and key not in self.objects:
             raise FileNotFoundError(key)
-        return self._describe(key) if key in self.objects else {"UploadId": "1"}
+        return {"UploadId": "1"} | (self._describe(key) if key in self.objects else {})
 
 
 def pretend_work(server: SimulatedS3, plan: TokenizePlan, part: Part) -> DonePart:

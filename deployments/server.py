@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -9,15 +10,17 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import urlsplit
 
 from feedmill.errors import ConfigError, NotReadyError, first_line
 
 START_TIMEOUT_SECONDS, START_POLL_SECONDS = 180, 0.2
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
-UP_FILE, UP_LOG = "feedmill-up", "feedmill-server.log"
+UP_FILE, SERVER_LOG = "feedmill-up", "feedmill-server.log"
 """In Prefect's home. `feedmill up` keeps the first locked while it lives, with its server's address in it."""
+PASSWORD_FILE = "feedmill-password"
+"""There too, and for its owner's eyes only. It is for a server of `feedmill up` that was given no other."""
 
 
 def prepare_environment() -> None:
@@ -39,17 +42,43 @@ def _in_home(name: str) -> Path:
     return home / name
 
 
-def _known_api_url() -> str | None:
-    from prefect.settings import get_current_settings
-
-    if api_url := get_current_settings().api.url:
-        return api_url
+def _url_of_up() -> str | None:
     with suppress(FileNotFoundError), _in_home(UP_FILE).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return file.read() or None
     return None
+
+
+def _known_api_url() -> str | None:
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url or _url_of_up()
+
+
+def _new_password() -> str:
+    return f"feedmill:{secrets.token_hex(16)}"
+
+
+def _password_of_up() -> str:
+    """Without one, every user of the machine could read our runs, and have any code run in our name."""
+    from prefect.settings import get_current_settings
+
+    if given := (settings := get_current_settings()).api.auth_string or settings.server.api.auth_string:
+        return given.get_secret_value()
+    (path := _in_home(PASSWORD_FILE)).touch(0o600)
+    if not path.read_text().strip():
+        path.write_text(_new_password())
+    return path.read_text().strip()
+
+
+def stored_password() -> Path | None:
+    """The file with the password that is in use, if it is our own."""
+    from prefect.settings import get_current_settings
+
+    secret, path = get_current_settings().api.auth_string, _in_home(PASSWORD_FILE)
+    return path if secret and path.exists() and path.read_text().strip() == secret.get_secret_value() else None
 
 
 @contextmanager
@@ -61,15 +90,17 @@ def _alone_at_starting() -> Iterator[None]:
 
 
 @contextmanager
-def _connected(api_url: str) -> Iterator[None]:
+def _connected(api_url: str, password: str | None = None) -> Iterator[None]:
     """The flow takes over the client that checks the server."""
     import httpx
     from prefect.context import SyncClientContext
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
     shown = without_credentials(api_url)
     with ExitStack() as stack:
-        if get_current_settings().api.url != api_url:
+        if password := password or (_password_of_up() if api_url == _url_of_up() else None):
+            stack.enter_context(temporary_settings({PREFECT_API_URL: api_url, PREFECT_API_AUTH_STRING: password}))
+        elif get_current_settings().api.url != api_url:
             stack.enter_context(temporary_settings({PREFECT_API_URL: api_url}))
         try:
             stack.enter_context(SyncClientContext.get_or_create()).client.api_version()
@@ -105,38 +136,40 @@ def _wait_for_start(process: subprocess.Popen[bytes], api_url: str) -> None:
     deadline = time.monotonic() + START_TIMEOUT_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
-            if httpx.get(f"{api_url}/health", trust_env=False).is_success:
+            if httpx.get(f"{api_url}/health", trust_env=False, timeout=1).is_success:
                 return
         time.sleep(START_POLL_SECONDS)
-    raise NotReadyError(f"The Prefect server did not start. See {_in_home(UP_LOG)}.")
+    raise NotReadyError(f"The Prefect server did not start. See {_in_home(SERVER_LOG)}.")
 
 
 @contextmanager
-def _started(port: int) -> Iterator[str]:
-    from prefect.settings import get_current_settings
-
-    try:
-        socket.create_server(("127.0.0.1", port or -1)).close()
-    except (OSError, OverflowError):
-        raise ConfigError(f"Port {port} is not free. Set --port, or PREFECT_API_URL to use the server there.") from None
-    address, settings = f"http://127.0.0.1:{port}", get_current_settings()
-    # Prefect lets any web page call its API, and so start runs.
-    environment = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address, "PREFECT_SERVER_UI_API_URL": "/api"}
-    environment["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
-    if secret := settings.api.auth_string:
-        environment["PREFECT_SERVER_API_AUTH_STRING"] = secret.get_secret_value()
-    leash = [sys.executable, "-m", "feedmill.deployments.leash"]
-    server = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+def _started(command: list[str], port: int, password: str, log: IO[bytes], *shared_fds: int) -> Iterator[str]:
+    """`command` ends when its standard input closes, and so when we do, however that comes about."""
+    address = f"http://127.0.0.1:{port}"
+    defaults = {
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address,  # or any web page could call the API
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    }
+    environment = defaults | os.environ | {"PREFECT_SERVER_API_AUTH_STRING": password}
+    options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "pass_fds": shared_fds}
     with ExitStack() as stack:
-        log = stack.enter_context(_in_home(UP_LOG).open("wb"))
-        options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "start_new_session": True}
         with _alone_at_starting():
-            process = stack.enter_context(subprocess.Popen(leash + server, env=environment | os.environ, **options))
+            process = stack.enter_context(subprocess.Popen(command, env=environment, start_new_session=True, **options))
             _wait_for_start(process, f"{address}/api")
         try:
             yield f"{address}/api"
         finally:
             _send_the_rest()
+
+
+def _lasting_command(port: int) -> list[str]:
+    try:
+        socket.create_server(("127.0.0.1", port or -1)).close()
+    except (OSError, OverflowError):
+        raise ConfigError(f"Port {port} is not free. Set --port, or PREFECT_API_URL to use the server there.") from None
+    server = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    return [sys.executable, "-m", "feedmill.deployments.leash", *server]
 
 
 @contextmanager
@@ -150,7 +183,8 @@ def lasting_server(port: int) -> Iterator[None]:
             except BlockingIOError:
                 raise NotReadyError("Another feedmill up is starting its server. Wait, then start again.") from None
             file.truncate(0)
-            api_url = stack.enter_context(_started(port))
+            log = stack.enter_context(_in_home(SERVER_LOG).open("wb"))
+            api_url = stack.enter_context(_started(_lasting_command(port), port, _password_of_up(), log))
             print(api_url, end="", file=file, flush=True)
         stack.enter_context(_connected(api_url))
         yield
@@ -172,15 +206,9 @@ def prefect_server() -> Iterator[None]:
             yield
         return
 
-    from prefect.server.api.server import SubprocessASGIServer
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
-    server = SubprocessASGIServer()
-    try:
-        with _alone_at_starting():
-            server.start(START_TIMEOUT_SECONDS)
-        with temporary_settings({PREFECT_API_URL: server.api_url}):
+    with socket.create_server(("127.0.0.1", 0)) as listener, _in_home(SERVER_LOG).open("wb") as log:
+        command = [sys.executable, "-m", "feedmill.deployments.temporary", str(listener.fileno())]
+        port, password = listener.getsockname()[1], _new_password()
+        with _started(command, port, password, log, listener.fileno()) as api_url, _connected(api_url, password):
+            listener.close()
             yield
-    finally:
-        _send_the_rest()
-        server.stop()

@@ -48,7 +48,7 @@ class BundleReader:
         file, hasher = self.bundle.files[name], content_hasher()
         for block in storage.read_blocks(file.uri):
             hasher.update(block)
-            progress.advance(0)
+            progress.check()
             yield block
         self.hashes[_versioned(file)] = hasher.hexdigest()
 

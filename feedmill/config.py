@@ -71,7 +71,8 @@ def own_fields_first(model: type[Model]) -> dict[str, FieldInfo]:
 
     def rank(key: str) -> tuple[bool, ...]:
         field = model.model_fields[key]
-        return not field.is_required(), NO_EFFECT in field.metadata, key in JobConfig.model_fields, key in shared
+        is_needed = field.is_required() or (field.description or "").startswith("Required")
+        return not is_needed, NO_EFFECT in field.metadata, key in JobConfig.model_fields, key in shared
 
     return {key: model.model_fields[key] for key in sorted(model.model_fields, key=rank)}
 

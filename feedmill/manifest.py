@@ -160,5 +160,5 @@ def parse_stored(data: bytes, uri: str, model: type[Stored]) -> Stored:
                 f"{uri} has format version {version}, and this feedmill reads up to {FORMAT_VERSION}. Upgrade feedmill."
             )
         return model.model_validate(values)
-    except (ValueError, LookupError, TypeError, ValidationError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError, ValidationError) as error:
         raise DamagedRecordError(f"{uri} is damaged, or is not feedmill's. Move it away.") from error

@@ -25,7 +25,7 @@ from feedmill.subsets import Subset, SubsetReader, hash_content
 Build = Callable[[SubsetReader, WorkFiles], Tally]
 
 # Cutting a remote file is mostly waiting.
-CUTTING_THREADS, FILES_A_TURN = 16, 1024
+CUTTING_THREADS, MOST_CUTTING_TURNS = 16, 1024
 
 
 class Memo(Model):
@@ -135,13 +135,15 @@ def make_plan(
         known = memo.subsets.get(file.uri) if memo.cutting == cutting_key else None
         return known if known and known[0].file.version == file.version else cut(file)
 
+    def cut_some(some: list[FileInfo]) -> list[list[Subset]]:
+        return list(map(subsets_of, some))
+
+    step = len(files) // MOST_CUTTING_TURNS + 1
     with ThreadPoolExecutor(CUTTING_THREADS) as pool:
-        turns = (pool.map(subsets_of, files[at : at + FILES_A_TURN]) for at in range(0, len(files), FILES_A_TURN))
+        turns = pool.map(cut_some, (files[at : at + step] for at in range(0, len(files), step)))
         by_file = [subsets for turn in turns for subsets in turn]
-    subsets, stored_keys = (
-        [subset for of_file in by_file for subset in of_file],
-        set() if force else stage.stored_keys(),
-    )
+    subsets = [subset for of_file in by_file for subset in of_file]
+    stored_keys = set() if force else stage.stored_keys()
     return Plan(stage, files, subsets, list(map(len, by_file)), cutting_key, stored_keys, memo)
 
 

@@ -17,7 +17,7 @@ class Display:
 
 
 _displays: ContextVar[tuple[Display, ...]] = ContextVar("displays", default=())
-_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 
 
 @contextmanager
@@ -32,12 +32,12 @@ def shown_on(display: Display) -> Iterator[None]:
 
 @contextmanager
 def stopped_by(stop: threading.Event) -> Iterator[None]:
-    """Work that is started in this block fails at its first `advance` after `stop` is set."""
-    token = _stop.set(stop)
+    """Work that is started in this block fails at its first `check` after `stop` is set."""
+    token = _stops.set((*_stops.get(), stop))
     try:
         yield
     finally:
-        _stop.reset(token)
+        _stops.reset(token)
 
 
 def begin(step: str, total_bytes: int) -> None:
@@ -45,8 +45,13 @@ def begin(step: str, total_bytes: int) -> None:
         display.begin(step, total_bytes)
 
 
-def advance(size_bytes: int) -> None:
-    if (stop := _stop.get()) and stop.is_set():
+def check() -> None:
+    """Every write and every `advance` calls this. Long work that does neither must call it itself."""
+    if any(stop.is_set() for stop in _stops.get()):
         raise NotReadyError("Stopped, because the run has ended.")
+
+
+def advance(size_bytes: int) -> None:
+    check()
     for display in _displays.get():
         display.advance(size_bytes)

@@ -115,7 +115,7 @@ class Publisher:
         except BaseException:
             staging.abort()
             raise
-        self._swap.begin(staging.journal(before, report.model_dump(mode="json")))
+        self._swap.begin(staging.journal(before, report))
         self._remember_versions(report.outputs)
         return report
 

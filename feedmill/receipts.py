@@ -13,13 +13,11 @@ from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
 from typing import IO, Any
 
-from pydantic import ValidationError
-
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import MissingFileError, NotReadyError
 from feedmill.hashing import content_hasher, hash_blocks, key_of
-from feedmill.manifest import FORMAT_VERSION, Rows
+from feedmill.manifest import FORMAT_VERSION, DamagedRecordError, Rows, read_stored
 
 _SCRATCH_SUFFIX = ".feedmill-scratch"
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.json|[0-9a-f]{32}\.(work|part)")
@@ -106,11 +104,11 @@ class Stage(Model):
     def find(self, key: str) -> Receipt | None:
         """The receipt for `key`, if it and all its files are whole."""
         try:
-            receipt = Receipt.model_validate_json(storage.read_bytes(self.receipt_uri(key)))
-        except (MissingFileError, ValidationError):
+            receipt = read_stored(self.receipt_uri(key), Receipt)
+        except DamagedRecordError:
             return None
-        is_valid = (receipt.format_version, receipt.key) == (FORMAT_VERSION, key)
-        return receipt if is_valid and all(map(self._is_intact, receipt.files.values())) else None
+        is_whole = receipt and receipt.key == key and all(map(self._is_intact, receipt.files.values()))
+        return receipt if is_whole else None
 
     def _is_intact(self, file: WorkFile) -> bool:
         info = storage.stat(storage.join(self.folder, file.name))

@@ -7,12 +7,12 @@ nothing that comes later in the file, and an appended tail moves none of them.
 import io
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from enum import StrEnum
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from feedmill import progress, storage
+from feedmill import limits, progress, storage
 from feedmill.config import Model
 from feedmill.errors import InputError, first_line
 from feedmill.hashing import content_hasher, hash_blocks, key_of
@@ -112,7 +112,10 @@ def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: Q
     with storage.open_file(file.uri) as source:
         while position < file.size_bytes:
             next_cut = (starts[-1] // subset_bytes + 1) * subset_bytes
-            block = source.read(min(max(next_cut - position - 1, 0), block_bytes)) + source.readline()
+            block = source.read(min(max(next_cut - position - 1, 0), block_bytes))
+            block += (rest := source.readline(limits.MOST_RECORD_BYTES))
+            if len(rest) == limits.MOST_RECORD_BYTES:
+                raise limits.record_too_long(file.uri)
             if not block:
                 break
             position += len(block)
@@ -184,8 +187,8 @@ def _line_blocks(subset: Subset) -> Generator[bytes, None, None]:
         block = b"\n"
         while more := file.read(min(BLOCK_BYTES, subset.end - file.tell())):
             yield (block := more)
-        if not block.endswith(b"\n"):
-            yield file.readline()
+        while block and not block.endswith(b"\n"):
+            yield (block := file.readline(BLOCK_BYTES))
 
 
 def _spans(parquet: Any, subset: Subset) -> Iterator[tuple[Any, int, int]]:
@@ -220,7 +223,7 @@ def _blocks(subset: Subset, held: HeldSpan | None = None) -> Generator[bytes, No
 def hash_content(subset: Subset) -> str:
     def watched() -> Iterator[bytes]:
         for block in _blocks(subset):
-            progress.advance(0)
+            progress.check()
             yield block
 
     return hash_blocks(watched(), content_hasher())
@@ -256,9 +259,9 @@ class SubsetReader(io.RawIOBase):
         return block
 
     @contextmanager
-    def stream(self) -> Iterator[BinaryIO]:
+    def stream(self, has_lines: bool = True) -> Iterator[BinaryIO]:
         """The bytes, decompressed."""
-        with decompressed(self.subset.file.uri, self) as stream:
+        with decompressed(self.subset.file.uri, self, has_lines) as stream:
             yield stream
 
     @contextmanager
@@ -290,12 +293,12 @@ class SubsetReader(io.RawIOBase):
 
 
 @contextmanager
-def decompressed(uri: str, raw: Any) -> Iterator[BinaryIO]:
-    if compression := compression_of(uri):
-        import pyarrow
+def decompressed(uri: str, raw: Any, has_lines: bool = False) -> Iterator[BinaryIO]:
+    with ExitStack() as stack:
+        if compression := compression_of(uri):
+            import pyarrow
 
-        # Unlike the zstandard package, Arrow reads every frame and notices a file that is cut short.
-        with unreadable_as(compression, uri), closing(pyarrow.CompressedInputStream(raw, compression)) as stream:
-            yield io.BufferedReader(stream, 2**18)
-    else:
-        yield io.BufferedReader(raw, 2**18)
+            # Unlike the zstandard package, Arrow reads every frame and notices a file that is cut short.
+            stack.enter_context(unreadable_as(compression, uri))
+            raw = stack.enter_context(closing(pyarrow.CompressedInputStream(raw, compression)))
+        yield io.BufferedReader(limits.ShortLines(raw, uri) if has_lines else raw, 2**18)

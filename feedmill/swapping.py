@@ -13,12 +13,13 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+
+from pydantic import SerializeAsAny
 
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import FeedmillError, MissingFileError
-from feedmill.manifest import FORMAT_VERSION, OutputFile, RelativePath
+from feedmill.manifest import FORMAT_VERSION, OutputFile, RelativePath, Report
 from feedmill.outputs import Output
 
 
@@ -28,7 +29,7 @@ class Journal(Model):
     new: dict[RelativePath, storage.Ticket]
     never_absent: dict[RelativePath, storage.Ticket] = {}
     """New files that replace the old ones in one step."""
-    manifest: dict[str, Any]
+    manifest: SerializeAsAny[Report]
     cleared: bool = False
     """True once the old files are gone: from then on, whatever has a new file's name is that new file."""
 
@@ -79,7 +80,7 @@ class Staging:
         self._finished.append(file)
         return True
 
-    def journal(self, published: Iterable[str], manifest: dict[str, Any]) -> Journal:
+    def journal(self, published: Iterable[str], manifest: Report) -> Journal:
         staying = {file.path for file in self._finished} - self._new.keys()
         old = [path for path in published if path not in staying]
         return Journal(old=old, new=self._new, never_absent=self._never_absent, manifest=manifest)
@@ -109,7 +110,7 @@ class Swap:
         self._output, self._check_locks = output, check_locks
 
     def begin(self, journal: Journal) -> None:
-        self._store(self._output.journal_uri, journal.model_dump(mode="json"))
+        self._store(self._output.journal_uri, journal)
         self._carry_out(journal)
 
     def resume(self, journal: Journal) -> None:
@@ -117,7 +118,7 @@ class Swap:
             self._carry_out(journal)
         except MissingFileError:
             # The staged files are gone, so nothing whole can come of it: leave the output absent.
-            listed = [file["path"] for file in journal.manifest["outputs"] if file["path"] not in journal.never_absent]
+            listed = [file.path for file in journal.manifest.outputs if file.path not in journal.never_absent]
             self._remove([*journal.old, *listed])
             storage.remove(self._output.journal_uri)
 
@@ -138,23 +139,25 @@ class Swap:
             storage.remove(output.manifest_uri)
             self._hide_folders(journal.old)
             self._remove([*journal.old, *journal.new])
-            self._store(output.journal_uri, journal.model_dump(mode="json") | {"cleared": True})
-        listed = {file["path"]: OutputFile(**file) for file in journal.manifest["outputs"]}
+            self._store(output.journal_uri, journal.model_copy(update={"cleared": True}))
+        listed = {file.path: file for file in journal.manifest.outputs}
         for path, ticket in journal.never_absent.items():
-            self._check_locks()
-            try:
-                storage.commit(output.uri(path), output.scratch_uri(path), ticket)
-            except MissingFileError:
-                if listed[path].problem(output.folder):  # or else an earlier try has brought it in
-                    raise
+            self._bring_in(listed[path], ticket)
         self._bring_in_folders(journal)
         for path in sorted(journal.new, key=_indexes_last):
-            self._check_locks()
             if not storage.stat(output.uri(path)):
-                storage.commit(output.uri(path), output.scratch_uri(path), journal.new[path])
-        self._store(output.manifest_uri, journal.manifest)
+                self._bring_in(listed[path], journal.new[path])
+        self._store(output.manifest_uri, journal.manifest, indent=1)
         storage.remove(output.journal_uri)
         self.clear_staging()
+
+    def _bring_in(self, file: OutputFile, ticket: storage.Ticket) -> None:
+        self._check_locks()
+        try:
+            storage.commit(self._output.uri(file.path), self._output.scratch_uri(file.path), ticket)
+        except MissingFileError:
+            if file.problem(self._output.folder):  # or else an earlier try has brought it in
+                raise
 
     def _hide_folders(self, old: list[str]) -> None:
         for folder, names in _by_subfolder(old).items():
@@ -181,6 +184,7 @@ class Swap:
             self._check_locks()
             storage.remove(self._output.uri(path))
 
-    def _store(self, uri: str, values: dict[str, Any]) -> None:
+    def _store(self, uri: str, record: Model, indent: int | None = None) -> None:
+        text = json.dumps(record.model_dump(mode="json"), indent=indent)
         self._check_locks()
-        storage.write_bytes(uri, f"{json.dumps(values, indent=1)}\n".encode(), self._output.staging_folder)
+        storage.write_bytes(uri, f"{text}\n".encode(), self._output.staging_folder)

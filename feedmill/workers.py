@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -11,6 +12,7 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from feedmill import progress
 from feedmill.config import JobConfig, Model
 
 Item = TypeVar("Item")
@@ -83,13 +85,22 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item], thre
         yield from map(function, items)
         return
     ahead: deque[Future[Result]] = deque()
+    stop = threading.Event()
+
+    def first_result() -> Result:
+        result = ahead[0].result()  # if Ctrl-C comes now, this one must be waited for too
+        ahead.popleft()
+        return result
+
     try:
         for item in items:
-            ahead.append(_shared_pool(threads).submit(copy_context().run, function, item))
+            with progress.stopped_by(stop):
+                ahead.append(_shared_pool(threads).submit(copy_context().run, function, item))
             if len(ahead) > min(threads, MOST_ITEMS_AHEAD):
-                yield ahead.popleft().result()
+                yield first_result()
         while ahead:
-            yield ahead.popleft().result()
+            yield first_result()
     finally:
+        stop.set()
         # The caller is about to clean up what these would still be writing.
         wait([future for future in ahead if not future.cancel()])

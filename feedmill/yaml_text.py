@@ -7,9 +7,29 @@ from typing import Any
 import yaml
 
 from feedmill.errors import ConfigError, first_line
+from feedmill.limits import MOST_NESTING, MOST_YAML_VALUES
 
 
 class _TypedLoader(yaml.SafeLoader):
+    def __init__(self, source: str | bytes) -> None:
+        super().__init__(source)
+        self._depth = self._values = 0
+        self._values_in: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """An alias counts as all that it stands for, so a few lines cannot grow to billions of values."""
+        mark, is_alias, before = self.get_mark(), self.check_event(yaml.AliasEvent), self._values
+        self._depth += 1
+        if self._depth > MOST_NESTING:
+            raise yaml.MarkedYAMLError(problem=f"nested past the limit of {MOST_NESTING} levels", problem_mark=mark)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        self._values += self._values_in.get(node, MOST_YAML_VALUES) if is_alias else 1
+        self._values_in[node] = self._values - before
+        if self._values > MOST_YAML_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"past the limit of {MOST_YAML_VALUES:,} values", problem_mark=mark)
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:

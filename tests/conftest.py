@@ -10,7 +10,7 @@ import uuid
 import httpx
 import pytest
 
-from support import free_port, wait_for
+from support import TALLY, free_port, wait_for
 
 # Set before Prefect and botocore are imported, so that no test can reach a real server or account.
 HOME = tempfile.mkdtemp(prefix="feedmill-tests-")
@@ -32,6 +32,20 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{S3_PORT}",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the long set of the tests in tests/promises")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for name, number in sorted(TALLY.items()):
+        terminalreporter.write_line(f"{number:>7,} {name}")
+
+
+@pytest.fixture
+def soak(request):
+    return request.config.getoption("--soak")
 
 
 @pytest.fixture(autouse=True)
@@ -81,8 +95,7 @@ def _s3_server():
 @pytest.fixture
 def s3(_s3_server):
     yield _s3_server
-    _s3_server.faults.clear()
-    _s3_server.requests.clear()
+    _s3_server.reset()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,8 @@ def _load_batch(file: FileInfo) -> Array:
     data = io.BytesIO(storage.read_bytes(file.uri))
     try:
         array = np.lib.format.read_array(data, allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        code = "short_data" if "EOF" in str(error) else "bad_file"
+    except (ValueError, EOFError, MemoryError, OverflowError, TypeError, SyntaxError, TokenError) as error:
+        code = "short_data" if "EOF:" in str(error) or isinstance(error, MemoryError) else "bad_file"
         raise UnreadableError(code, file.uri, f"no whole array without pickles ({first_line(error)})") from error
     if data.read(1):
         raise UnreadableError("long_data", file.uri, "more bytes follow the array")

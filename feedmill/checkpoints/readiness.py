@@ -91,7 +91,7 @@ def wait_until_ready(config: CheckpointConfig, deadline: float) -> Survey:
     """The survey of the finished dump or, at the deadline, one whose problems say why it is not."""
     seen, since, pause = None, time.monotonic(), FIRST_POLL_SECONDS
     while True:
-        progress.advance(0)
+        progress.check()
         try:
             survey = take_survey(config, config.marker)
         except MissingFileError:  # it went between the listing and the read

@@ -12,7 +12,7 @@ import yaml
 from feedmill.cli import terminal
 from feedmill.cli.jobs import call_flow
 from feedmill.cli.options import Parser, parse_values, whole_number
-from feedmill.deployments.server import prepare_environment
+from feedmill.deployments.server import prepare_environment, stored_password
 from feedmill.deployments.specs import DEFAULT_NAME, deployment_specs, prefect_yaml
 from feedmill.errors import ConfigError, ExitStatus
 from feedmill.plans.config import Plan
@@ -45,12 +45,15 @@ def up(words: list[str]) -> ExitStatus:
     from feedmill.deployments.up import serve
 
     def announce(address: str) -> None:
+        password = stored_password()
         if arguments.json:
-            terminal.print_json({"status": "ok", "ui": address})
+            terminal.print_json({"status": "ok", "ui": address, "password_file": password and str(password)})
         else:
             for spec, schedule in ((each, schedule) for each in specs for schedule in each["schedules"]):
                 what = " ".join([spec["entrypoint"].rpartition(".")[2], *schedule.get("parameters", {}).values()])
                 terminal.say(f"Scheduled {what}: {schedule['cron']} ({schedule['timezone']})")
+            if password:
+                terminal.say(f"The UI asks for the text in {password}.")
             terminal.say(f"The UI is at {address} until you press Ctrl-C.")
         sys.stdout.flush()
 

@@ -100,7 +100,7 @@ class Packs:
             for start, length, offset in spans:
                 os.preadv(unpacked.fileno(), [block[start : start + length]], offset)
             writer.write(block)
-            progress.advance(0)
+            progress.check()
 
     def write_numbered_mask(self, writer: storage.Writer) -> None:
         """The n-th sample of a pack has the mask n, and padding has 0."""

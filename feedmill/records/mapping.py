@@ -103,7 +103,7 @@ def _store(stage: Stage, data: bytes, force: bool) -> Receipt:
 def _in_batches(chunks: list[StoredChunk], least_keys: int) -> Iterator[list[tuple[StoredChunk, list[Any]]]]:
     batch, keys = [], 0
     for number, chunk in enumerate(chunks, 1):
-        progress.advance(0)
+        progress.check()
         batch.append((chunk, chunk.read_keys()))
         keys += sum(map(len, batch[-1][1]))
         if keys >= least_keys or number == len(chunks):

@@ -43,7 +43,7 @@ def count_values(chunks: Iterable[StoredChunk], recipe: Recipe) -> dict[str, Cou
     parts = {name: [nothing] for name in recipe.categories}
     waiting = dict.fromkeys(parts, 0)
     for chunk in chunks:
-        progress.advance(0)
+        progress.check()
         for name, table in zip(parts, chunk.read_keys(), strict=True):
             # Copied, or one small column would keep the whole chunk in memory.
             parts[name].append(Counted(pa.concat_arrays([table["key"]]), table["count"].to_numpy().copy()))

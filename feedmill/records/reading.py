@@ -13,6 +13,7 @@ import google_crc32c
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import InputError, MissingFileError
+from feedmill.limits import MOST_TFRECORD_BYTES
 from feedmill.records.wire import FOOTER, HEADER, mask_crc
 
 SHOWN_VALUES = 32
@@ -86,6 +87,8 @@ def read_payloads(uri: str) -> Iterator[bytes]:
                 if not _is_header(head):
                     raise damaged("the length's CRC is wrong" if len(head) == HEADER.itemsize else "it is cut short")
                 length = int.from_bytes(head[:8], "little")
+                if length > MOST_TFRECORD_BYTES:
+                    raise damaged(f"it claims {length:,} bytes, past the limit of 2 GiB")
                 payload, crc = _read_up_to(stream, length), stream.read(FOOTER.itemsize)
                 if len(crc) < FOOTER.itemsize:
                     raise damaged("it is cut short")

@@ -186,7 +186,7 @@ class WriteUnit:
                 encode, self._batches(stage, form, [size for each in sizes for size in each]), threads
             )
             for data, piece, following in zip(encoded, pieces, [*pieces[1:], None], strict=True):
-                progress.advance(0)
+                progress.check()
                 files[str(piece)].write(data)
                 if following != piece:
                     files.close(str(piece))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedmill import progress, storage
+from feedmill import limits, progress, storage
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of, name_some
 from feedmill.records.recipe import Recipe
@@ -35,7 +35,7 @@ DELIMITERS = ",\t;|"
 CHUNK_BYTES = 16 * 2**20
 PARQUET_CHUNK_ROWS = 2**16
 
-csv.field_size_limit(2**31 - 1)
+csv.field_size_limit(limits.MOST_RECORD_BYTES)
 
 
 @dataclass
@@ -120,10 +120,13 @@ class _CsvParser:
     def blocks(self, stream: BinaryIO) -> Iterator[bytes]:
         """Each ends at a row's end."""
         quotes = _track_quotes(self._subset.layout)
-        while lines := [block for block in [stream.read(CHUNK_BYTES) + stream.readline()] if block]:
-            while quotes.ends_inside(lines[-1]) and (line := stream.readline()):
-                lines.append(line)
-            yield b"".join(lines)
+        while block := stream.read(CHUNK_BYTES) + stream.readline():
+            last, rest = block, bytearray()
+            while quotes.ends_inside(last) and (last := stream.readline()):
+                rest += last
+                if len(rest) > limits.MOST_RECORD_BYTES:
+                    raise limits.record_too_long(self._subset.file.uri, "Close each quoted cell, or set quoting")
+            yield block + rest if rest else block
 
     def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:
         """If each line is one good row."""
@@ -233,7 +236,7 @@ def _parquet_chunks(subset: Subset, recipe: Recipe) -> Iterator[Chunk]:
                 )
         groups, stored = list(range(subset.start, subset.end)), [column.name for column in fields.values()]
         for batch in parquet.iter_batches(PARQUET_CHUNK_ROWS, groups, stored, use_threads=False):
-            progress.advance(0)
+            progress.check()
             cells = {
                 name: _column_as_text(batch[column.name], name, name in recipe.categories, subset.file.uri)
                 for name, column in fields.items()

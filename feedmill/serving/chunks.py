@@ -50,7 +50,7 @@ class Chunks:
         chunk_of = np.searchsorted(self._starts, rows, "right") - 1
         uses, unpacked = np.bincount(chunk_of), {}
         for part in batches(len(rows), are_long):
-            progress.advance(0)
+            progress.check()
             pieces = []
             for chunk in np.unique(chunk_of[part]).tolist():
                 if chunk not in unpacked:

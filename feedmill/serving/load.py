@@ -79,7 +79,7 @@ class _Loader:
         return integers | {"end_ns": np.maximum(starts, ends)}
 
     def to_chunk(self, rows: RawRows) -> Any:
-        progress.advance(0)
+        progress.check()
         self._first_row = self._first_row or [rows.layout, *(int(each[0]) for each in rows.integers.values())]
         # Spans of one step, and steps of one batch, mostly have the same payload.
         places = Codes()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
 Attributes = dict[str, Any]
 Parse = Callable[[bytes], Attributes | None]
@@ -130,6 +131,15 @@ def _batch_figures(items: list[Attributes]) -> tuple[float, ...]:
     return *sizes, *by_phase, total, first_step_share
 
 
+def _as_lines(items: list[Attributes]) -> bytes:
+    """A line of JSON for each, without its id. One call for all is several times faster, where no brace can mislead."""
+    for item in items:
+        del item["rid"]
+    text = orjson.dumps(items)
+    is_flat = text.count(b"{") == len(items)
+    return text[1:-1].replace(b"},{", b"}\n{") if is_flat else b"\n".join(map(orjson.dumps, items))
+
+
 def _sparse(values: dict[int, Any], rows: int, kind: Any) -> Any:
     places = np.full(rows, len(values))
     places[list(values)] = np.arange(len(values))
@@ -150,9 +160,7 @@ def to_columns(texts: Sequence[bytes], parse: Parse, codes: Codes) -> dict[str, 
                 own, items = ([], None) if value is None else _read_ids(value, codes)
                 if items:
                     figures[row] = _batch_figures(items)
-                    for item in items:
-                        del item["rid"]
-                    items_by_row[row] = list(map(orjson.dumps, items))
+                    items_by_row[row] = _as_lines(items)
             except (RecursionError, orjson.JSONEncodeError):  # nested hundreds deep
                 rendered[row] = None
             else:
@@ -164,7 +172,9 @@ def to_columns(texts: Sequence[bytes], parse: Parse, codes: Codes) -> dict[str, 
     columns = {
         "attributes": pa.array(rendered, pa.large_binary()),
         "ids": pa.LargeListArray.from_arrays(ends, np.asarray(ids), mask=pa.array(lacks_ids, pa.bool_())),
-        "items": _sparse(items_by_row, len(texts), pa.large_list(pa.large_binary())),
+        "items": pc.split_pattern(_sparse(items_by_row, len(texts), pa.large_binary()), "\n").cast(
+            pa.large_list(pa.large_binary())
+        ),
         **dict(zip(BATCH_FIGURES, figures.T, strict=True)),
     }
     for key in NUMBERS:

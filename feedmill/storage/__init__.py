@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
+from feedmill import progress
 from feedmill.errors import MissingFileError
 from feedmill.hashing import Hasher
 from feedmill.storage import local
@@ -158,6 +159,7 @@ class Writer:
     def write(self, data: bytes | memoryview) -> None:
         if not (view := memoryview(data)).nbytes:
             return
+        progress.check()
         view = view.cast("B")
         with backend(self.uri):
             self._upload.write(view)

@@ -23,6 +23,7 @@ FIRST_PART_BYTES = 16 * 2**20
 MAX_PART_BYTES = 5 * 2**30
 # Parts double in size this often, so that S3's 10,000 parts hold its largest object.
 PARTS_PER_DOUBLING = 1000
+READ_TIMEOUT_SECONDS = 60
 
 ERRORS = (OSError, boto.BotoCoreError, boto.ClientError, *S3_RETRYABLE_ERRORS)
 TRANSIENT_ERRORS = (boto.ConnectionError, boto.IncompleteReadError, ConnectionError, *S3_RETRYABLE_ERRORS)
@@ -35,7 +36,7 @@ def _filesystem() -> S3FileSystem:
         skip_instance_cache=True,
         config_kwargs={
             "retries": {"mode": "standard", "total_max_attempts": 3},
-            "read_timeout": 60,
+            "read_timeout": READ_TIMEOUT_SECONDS,
             "max_pool_connections": 32,
         },
     )
@@ -191,10 +192,17 @@ class S3Backend:
         with suppress(PermissionError, FileNotFoundError):  # a bucket's own expiry rule is then the only way
             # MinIO takes only a whole key as the prefix.
             where = {"Prefix": key} if exact else {"KeyMarker": key}
-            page = _filesystem().call_s3("list_multipart_uploads", Bucket=bucket, **where)
-            for upload in page.get("Uploads", []):
-                if upload["Key"] == key or (not exact and upload["Key"].startswith(key)):
-                    call("abort_multipart_upload", f"s3://{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
+            while True:
+                page = _filesystem().call_s3("list_multipart_uploads", Bucket=bucket, **where)
+                for upload in page.get("Uploads", []):
+                    if upload["Key"] == key or (not exact and upload["Key"].startswith(key)):
+                        with suppress(FileNotFoundError):
+                            call(
+                                "abort_multipart_upload", f"s3://{bucket}/{upload['Key']}", UploadId=upload["UploadId"]
+                            )
+                if not (page.get("IsTruncated") and page["NextKeyMarker"].startswith(key)):
+                    return
+                where |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
     def remove(self, uri: str) -> None:
         call("delete_object", uri)

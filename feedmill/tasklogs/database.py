@@ -1,8 +1,9 @@
 """`soc_log.db`, with the vendor's names for tables and columns."""
 
+import errno
 import sqlite3
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def _write_table(database: sqlite3.Connection, table: str, names: tuple[str, ...
     declared = ", ".join(f"{name} {'TEXT' if name in TEXT_COLUMNS else 'INTEGER'}" for name in names)
     database.execute(f"CREATE TABLE {table} ({declared})")
     for columns in parts:
-        progress.advance(0)
+        progress.check()
         values = np.empty((len(columns["key"]), len(names)), object)
         for place, name in enumerate(names):
             values[:, place] = columns[name]
@@ -70,9 +71,18 @@ def _write_table(database: sqlite3.Connection, table: str, names: tuple[str, ...
             database.executemany(f"INSERT INTO {table} VALUES {marks}", rows.reshape(-1, count * len(names)).tolist())
 
 
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        is_full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
+        raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error)) from error
+
+
 def write_database(log: Log, path: str) -> None:
     """To a local scratch file, which need not survive a crash."""
-    with closing(sqlite3.connect(path)) as database:
+    with _as_os_errors(), closing(sqlite3.connect(path)) as database:
         database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN")
         for name, table in log.tables.items():
             _write_table(database, name, table.kind.columns, (_rows(log, table, part) for part in batches(len(table))))

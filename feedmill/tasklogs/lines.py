@@ -99,7 +99,7 @@ def write_task_times(log: Log, lines: Lines, write: Write) -> None:
 
     def tables() -> Iterator[list[Any]]:
         for part in batches(len(lines.columns["key"])):
-            progress.advance(0)
+            progress.check()
             rows = np.flatnonzero(~lines.columns["in_graph"][part]) + part.start
             kernels = [pa.DictionaryArray.from_arrays(lines.columns["kernel"][rows], each) for each in (names, types)]
             yield [pa.repeat(device[0], len(rows)), *kernels, *_ids_and_times(log, lines.columns, rows)]

@@ -48,7 +48,7 @@ class _Timeline:
             lane, track = divmod(tid, 1 << LANE_SHIFT)
             self._trace.name_thread(pid, tid, name_track(track) + (f" ({lane + 1})" if lane else ""), track)
         for part in batches(len(shown)):
-            progress.advance(0)
+            progress.check()
             rows = shown[part]
             times = {"ts": traces.timestamps(starts[part]), "dur": traces.durations(lengths[part])}
             ids = {"Physic Stream Id": streams[rows], "Task Id": log.tasks(spans["key"][rows])}

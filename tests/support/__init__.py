@@ -6,6 +6,7 @@ import json
 import socket
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ PROJECT = Path(__file__).parents[2]
 CASES = PROJECT / "tests" / "cases"
 SHARED = PROJECT.parent / "shared" / "data"
 FEEDMILL = [sys.executable, "-m", "feedmill"]
+TALLY = Counter()
+"""What the experiments have tried, for the end of pytest's report."""
 
 
 def free_port():

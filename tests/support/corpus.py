@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import random
 import struct
 from itertools import accumulate, pairwise
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
+from tokenizers.pre_tokenizers import ByteLevel
 
 from feedmill import storage
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
@@ -36,6 +38,14 @@ WORDS = SENTENCE.split(" ")
 def folder_of(name):
     """Naming the downloaded folder saves a request to the hub in every test."""
     return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model"], ignore_patterns=["*/*"])
+
+
+@functools.cache
+def small_tokenizer():
+    """Bytes as tokens. It loads at once, for tests that run many times."""
+    pipeline = Tokenizer(models.BPE({byte: at for at, byte in enumerate(sorted(ByteLevel.alphabet()))}, []))
+    pipeline.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    return save_tokenizer(Path(os.environ["XDG_CACHE_HOME"], "small-tokenizer"), pipeline)
 
 
 @functools.cache

@@ -81,7 +81,7 @@ def read_rows(reader: SubsetReader, fields: Fields) -> RowReader:
     subset = reader.subset
     if (kind := subset.layout["format"]) == "parquet":
         return (yield from table_rows.read_parquet(reader, fields))
-    with reader.stream() as stream:
+    with reader.stream(has_lines=kind not in ("json_array", "arrow")) as stream:
         if kind == "jsonl":
             rows = json_rows.read_json_lines(stream, fields)
         elif kind == "json_array":

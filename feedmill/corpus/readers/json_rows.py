@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import orjson
 
+from feedmill import limits
 from feedmill.corpus.readers.rows import Fields, Record, RowReader
 from feedmill.errors import InputError
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
@@ -71,7 +72,9 @@ class _ArrayScanner:
         self._uri, self._text, self._position, self._lines_before = uri, "", 0, 0
 
     def _read_more(self) -> bool:
-        more = self._source.read(max(ARRAY_CHUNK_CHARACTERS, len(self._text) - self._position))
+        if (held := len(self._text) - self._position) > limits.MOST_RECORD_BYTES:
+            raise limits.record_too_long(self._uri, "Check its quotes and brackets, or split that record")
+        more = self._source.read(max(ARRAY_CHUNK_CHARACTERS, held))
         if more:
             self._lines_before += self._text.count("\n", 0, self._position)
             self._text, self._position = self._text[self._position :] + more, 0

@@ -7,6 +7,7 @@ from typing import Any
 
 from feedmill.errors import InputError
 from feedmill.inputs import name_some
+from feedmill.limits import MOST_NESTING, is_nested_too_deeply
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 
 Record = dict[str, Any]
@@ -14,6 +15,8 @@ Row = tuple[int, Record | Reject, int]
 """A record's line number within its subset, the record or why it cannot be read, and its rough size in bytes."""
 RowReader = Generator[Row, None, int]
 """Yields a subset's rows, then returns how many lines it had."""
+
+TOO_DEEP = Reject(MALFORMED, f"the JSON is nested too deeply, past the limit of {MOST_NESTING} levels")
 
 
 def no_field(name: str, present: Iterable[str]) -> str:
@@ -60,7 +63,11 @@ class Fields:
     def check(self, record: Record) -> Record | Reject:
         """For a record that was decoded leniently: bytes that are not UTF-8 have become lone surrogates."""
         try:
-            json.dumps([record.get(name) for name in self.names], ensure_ascii=False).encode()
+            text = json.dumps(used := [record.get(name) for name in self.names], ensure_ascii=False).encode()
         except UnicodeEncodeError:
             return NOT_UTF8
+        except RecursionError:
+            return TOO_DEEP
+        if text.count(b"[") + text.count(b"{") > MOST_NESTING and is_nested_too_deeply(used):
+            return TOO_DEEP
         return self.missing_from(record) or record

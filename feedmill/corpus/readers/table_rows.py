@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from feedmill import progress, storage
+from feedmill import limits, progress, storage
 from feedmill.corpus.readers.rows import Fields, Record, RowReader
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of
@@ -16,7 +16,7 @@ DELIMITERS = ",;\t|"
 ARROW_FILE_MAGIC = b"ARROW1"
 BATCH_ROWS = 256
 
-csv.field_size_limit(2**31 - 1)
+csv.field_size_limit(limits.MOST_RECORD_BYTES)
 
 
 def read_text(stream: BinaryIO, is_file_start: bool) -> RowReader:
@@ -100,7 +100,7 @@ def _read_batches(batches: Iterable[Any], columns: list[str], fields: Fields) ->
     number = 0
     for whole in batches:
         for start in range(0, whole.num_rows, BATCH_ROWS):
-            progress.advance(0)
+            progress.check()
             batch = whole.select(columns).slice(start, BATCH_ROWS)
             size_bytes = batch.nbytes // batch.num_rows
             for record in batch.to_pylist():
