@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-served test-install lint docs bench constraints
+.PHONY: demo test test-served test-promises soak test-install lint docs bench constraints
 
 demo: $(VENV)/.runs
 	$(BIN)/feedmill tokenize examples/text/config.yaml
@@ -15,6 +15,12 @@ test: $(VENV)/.develops
 
 test-served: $(VENV)/.develops
 	$(BIN)/pytest -q -m served
+
+test-promises: $(VENV)/.develops
+	$(BIN)/pytest -q -m quick
+
+soak: $(VENV)/.develops
+	$(BIN)/pytest -q -m "" --soak tests/promises
 
 test-install: $(VENV)/.develops
 	$(BIN)/pytest -q -m install

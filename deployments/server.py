@@ -90,18 +90,32 @@ def _alone_at_starting() -> Iterator[None]:
 
 
 @contextmanager
+def _in_every_thread(api_url: str, password: str | None) -> Iterator[None]:
+    """The thread that passes on the workers' events has no context, and would start a server of its own for them."""
+    from prefect import context
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+
+    before = context.GLOBAL_SETTINGS_CONTEXT
+    with temporary_settings({PREFECT_API_URL: api_url, PREFECT_API_AUTH_STRING: password}):
+        context.GLOBAL_SETTINGS_CONTEXT = context.get_settings_context()
+        try:
+            yield
+        finally:
+            context.GLOBAL_SETTINGS_CONTEXT = before
+
+
+@contextmanager
 def _connected(api_url: str, password: str | None = None) -> Iterator[None]:
     """The flow takes over the client that checks the server."""
     import httpx
     from prefect.context import SyncClientContext
-    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
+    from prefect.settings import get_current_settings
 
     shown = without_credentials(api_url)
     with ExitStack() as stack:
-        if password := password or (_password_of_up() if api_url == _url_of_up() else None):
-            stack.enter_context(temporary_settings({PREFECT_API_URL: api_url, PREFECT_API_AUTH_STRING: password}))
-        elif get_current_settings().api.url != api_url:
-            stack.enter_context(temporary_settings({PREFECT_API_URL: api_url}))
+        password = password or (_password_of_up() if api_url == _url_of_up() else None)
+        if password or get_current_settings().api.url != api_url:
+            stack.enter_context(_in_every_thread(api_url, password))
         try:
             stack.enter_context(SyncClientContext.get_or_create()).client.api_version()
         except (httpx.HTTPError, httpx.InvalidURL, RuntimeError) as raised:

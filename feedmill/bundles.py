@@ -4,22 +4,26 @@ As for other subsets, the key is the hash of the bytes that were really read. `h
 under its version, which only saves reading.
 """
 
-import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from feedmill import progress, storage
+from feedmill.config import Model
 from feedmill.errors import InputError
 from feedmill.hashing import content_hasher, key_of
 from feedmill.inputs import check_unchanged, refuse_undecodable_names
 from feedmill.manifest import InputFile, SubsetCounts
+from feedmill.memos import read_memo, write_memo
 from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.storage import FileInfo
 
 Hashes = dict[str, str]
 """Of files' content, by `_versioned`."""
+
+
+class _Memo(Model):
+    hashes: Hashes
 
 
 def _versioned(file: FileInfo) -> str:
@@ -110,9 +114,7 @@ class BundlePlan:
 
     @classmethod
     def of(cls, stage: Stage, bundles: list[Bundle], force: bool) -> "BundlePlan":
-        known: Hashes = {}
-        with suppress(ValueError):
-            known = {} if force else json.loads(storage.read_if_present(_memo_uri(stage)) or b"{}")
+        known = memo.hashes if not force and (memo := read_memo(_memo_uri(stage), _Memo)) else {}
         may_reuse, work = not force and bool(stage.stored_keys()), []
         for bundle in bundles:
             refuse_undecodable_names(bundle.files.values())
@@ -145,7 +147,7 @@ class BundlePlan:
     def finish(self, done: Sequence[DoneBundle], keep_subsets: bool) -> None:
         """After a success: remember the hashes, and remove the work that is no longer needed."""
         settled = ((item, _versioned(file)) for item in done for file in item.bundle.files.values() if file.settled)
-        storage.write_bytes(_memo_uri(self.stage), json.dumps({n: item.hashes[n] for item, n in settled}).encode())
+        write_memo(_memo_uri(self.stage), _Memo(hashes={name: item.hashes[name] for item, name in settled}))
         self.stage.keep_only(item.receipt for item in done if keep_subsets)
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -31,6 +32,12 @@ NOT_IN_KEY, NO_EFFECT = Mark.NOT_IN_KEY, Mark.NO_EFFECT
 
 def as_list(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
+
+
+def _paths_as_text(value: object) -> object:
+    if isinstance(value, list):
+        return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _as_number(value: object) -> object:
@@ -99,7 +106,7 @@ class Settings(Model):
     def _know_every_key(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        values = {str(key).replace("-", "_"): value for key, value in values.items()}
+        values = {str(key).replace("-", "_"): _paths_as_text(value) for key, value in values.items()}
         for key in values:
             if key not in cls.model_fields:
                 raise ValueError(f"Unknown key {key}.{nearest(key, list(cls.model_fields))}")

@@ -17,7 +17,7 @@ def content_hasher() -> Hasher:
     return xxhash.xxh3_128()
 
 
-def hash_blocks(blocks: Iterable[bytes], hasher: Hasher) -> str:
+def hash_blocks(blocks: Iterable[bytes | memoryview], hasher: Hasher) -> str:
     for block in blocks:
         hasher.update(block)
     return hasher.hexdigest()

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from pydantic import ValidationError
-
 from feedmill import progress, storage
 from feedmill.config import Model
-from feedmill.errors import InputError, MissingFileError
+from feedmill.errors import InputError
 from feedmill.hashing import key_of
 from feedmill.inputs import check_unchanged
 from feedmill.manifest import InputFile, SubsetCounts
+from feedmill.memos import read_memo, write_memo
 from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.storage import FileInfo
 from feedmill.subsets import Subset, SubsetReader, hash_content
@@ -107,7 +106,7 @@ class Plan:
         subsets = {file.uri: subsets if file.settled else [] for file, subsets in _by_file(done)}
         memo = Memo(recipe=self.stage.recipe, cutting=self.cutting, subsets=subsets)
         if memo != self.memo:
-            storage.write_bytes(_memo_uri(self.stage), memo.model_dump_json().encode())
+            write_memo(_memo_uri(self.stage), memo)
         self.stage.keep_only([*(item.receipt for item in done), *also] if keep_subsets else [])
 
 
@@ -125,10 +124,7 @@ def make_plan(
     stage: Stage, files: list[FileInfo], cut: Callable[[FileInfo], list[Subset]], cutting: object, force: bool
 ) -> Plan:
     """`cutting` holds every setting that `cut` depends on."""
-    try:
-        memo = Memo() if force else Memo.model_validate_json(storage.read_bytes(_memo_uri(stage)))
-    except (MissingFileError, ValidationError):
-        memo = Memo()
+    memo = (None if force else read_memo(_memo_uri(stage), Memo)) or Memo()
     cutting_key = key_of(cutting)
 
     def subsets_of(file: FileInfo) -> list[Subset]:

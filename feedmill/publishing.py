@@ -1,18 +1,17 @@
 """The right to write an output, and what a job does with it."""
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Self, TypeVar
 
 from feedmill import locks, progress, storage
-from feedmill.config import JobConfig
+from feedmill.config import JobConfig, Model
 from feedmill.errors import ConfigError
 from feedmill.hashing import key_of
 from feedmill.inputs import name_some
 from feedmill.manifest import OutputFile, Report, read_stored
+from feedmill.memos import read_memo, write_memo
 from feedmill.outputs import Output
 from feedmill.receipts import Receipt, Stage
 from feedmill.storage import Write
@@ -42,6 +41,11 @@ class NewFile:
 
         files = [receipt.files[role] for receipt, role in parts]
         return cls(key_of([file.content_hash for file in files]), copy, sum(file.size_bytes for file in files))
+
+
+class _Memo(Model):
+    versions: list[str] = []
+    """Of published files that are known to be as their manifest says."""
 
 
 class Publisher:
@@ -86,10 +90,7 @@ class Publisher:
     def intact_files(self) -> dict[str, OutputFile]:
         """The published files that are as the manifest says. One whose version is known to be good is not hashed."""
         files = manifest.outputs if (manifest := self.output.read_manifest()) else []
-        good = []
-        with suppress(ValueError):
-            good = json.loads(storage.read_if_present(self._versions_uri) or b"[]")
-        versions, known = self._versions(files), set(good)
+        versions, known = self._versions(files), set((read_memo(self._versions_uri, _Memo) or _Memo()).versions)
         intact = [file for file in files if versions.get(file.path) in known or not file.problem(self.output.folder)]
         if any(versions.get(file.path) not in known for file in intact):
             self._remember_versions(intact)
@@ -187,4 +188,4 @@ class Publisher:
         }
 
     def _remember_versions(self, files: list[OutputFile]) -> None:
-        storage.write_bytes(self._versions_uri, json.dumps(list(self._versions(files).values())).encode())
+        write_memo(self._versions_uri, _Memo(versions=list(self._versions(files).values())))

@@ -9,7 +9,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
 from typing import IO, Any
 
@@ -17,7 +17,8 @@ from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import MissingFileError, NotReadyError
 from feedmill.hashing import content_hasher, hash_blocks, key_of
-from feedmill.manifest import FORMAT_VERSION, DamagedRecordError, Rows, read_stored
+from feedmill.manifest import FORMAT_VERSION, DamagedRecordError, Rows, parse_stored
+from feedmill.memos import parse_memo, write_memo
 
 _SCRATCH_SUFFIX = ".feedmill-scratch"
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.json|[0-9a-f]{32}\.(work|part)")
@@ -103,10 +104,11 @@ class Stage(Model):
 
     def find(self, key: str) -> Receipt | None:
         """The receipt for `key`, if it and all its files are whole."""
-        try:
-            receipt = read_stored(self.receipt_uri(key), Receipt)
-        except DamagedRecordError:
-            return None
+        data = storage.read_if_present(uri := self.receipt_uri(key))
+        receipt = parse_memo(data, Receipt)
+        if data and (receipt is None or receipt.format_version != FORMAT_VERSION):
+            with suppress(DamagedRecordError):
+                parse_stored(data, uri, Receipt)  # refuses a later release's, whose work we would prune
         is_whole = receipt and receipt.key == key and all(map(self._is_intact, receipt.files.values()))
         return receipt if is_whole else None
 
@@ -135,7 +137,7 @@ class Stage(Model):
                 version=info.version if info else "",
             )
         receipt = Receipt(key=key, files=files, tally=tally)
-        storage.write_bytes(self.receipt_uri(key), receipt.model_dump_json().encode())
+        write_memo(self.receipt_uri(key), receipt)
         return receipt
 
     def read(self, receipt: Receipt, role: str) -> Iterator[bytes]:

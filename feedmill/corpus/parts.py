@@ -6,12 +6,11 @@ went together, so that new files go into new parts.
 """
 
 import hashlib
-import json
 import re
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +21,7 @@ from feedmill.corpus.indexed import DatasetSummary, IndexBuilder
 from feedmill.corpus.keys import PART_HASH_LETTERS, PART_NAME
 from feedmill.hashing import key_of
 from feedmill.manifest import OutputFile
+from feedmill.memos import read_memo, write_memo
 from feedmill.planning import Done, complete_subset, find_done
 from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.subsets import Subset
@@ -121,6 +121,11 @@ class PartMaker:
         return DonePart(part.source, done, facts, self.stage.save(self._key(part, done), work, Tally()), reused=False)
 
 
+class _Packing(Model):
+    part_bytes: int
+    parts: list[list[str]]
+
+
 def _packing_uri(stage: Stage) -> str:
     return storage.join(stage.folder, "packing.json")
 
@@ -135,11 +140,9 @@ def _places(source: str, subsets: list[Subset]) -> Iterator[str]:
 
 def pack_parts(stage: Stage, sources: dict[str, list[Subset]], part_bytes: int, force: bool) -> list[Part]:
     """Subsets that were in one part stay together. The others fill new parts, in order."""
-    earlier: dict[str, int] = {}
-    with suppress(ValueError, LookupError, TypeError):
-        stored = {} if force else json.loads(storage.read_if_present(_packing_uri(stage)) or b"{}")
-        parts = stored["parts"] if stored["part_bytes"] == part_bytes else []
-        earlier = {place: number for number, places in enumerate(parts) for place in places}
+    stored = None if force else read_memo(_packing_uri(stage), _Packing)
+    parts = stored.parts if stored and stored.part_bytes == part_bytes else []
+    earlier = {place: number for number, places in enumerate(parts) for place in places}
     packed: dict[tuple[str, int], dict[str, Subset]] = defaultdict(dict)
     for source, subsets in sources.items():
         newest, size_bytes = -1, 0
@@ -153,8 +156,7 @@ def pack_parts(stage: Stage, sources: dict[str, list[Subset]], part_bytes: int, 
 
 
 def remember_packing(stage: Stage, parts: Sequence[Part], part_bytes: int) -> None:
-    places = [part.places for part in parts]
-    storage.write_bytes(_packing_uri(stage), json.dumps({"part_bytes": part_bytes, "parts": places}).encode())
+    write_memo(_packing_uri(stage), _Packing(part_bytes=part_bytes, parts=[part.places for part in parts]))
 
 
 def remove_other_parts(folder: str, needed: Collection[str]) -> None:

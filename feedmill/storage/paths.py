@@ -28,9 +28,9 @@ def is_local(uri: str) -> bool:
     return "://" not in uri
 
 
-def absolute(path: str, is_any_scheme: bool = False) -> str:
+def absolute(path: str | os.PathLike[str], is_any_scheme: bool = False) -> str:
     """The one spelling of a user's path, with no closing slash. Schemes other than S3 can only be read."""
-    scheme, separator, rest = path.removeprefix("file://").partition("://")
+    scheme, separator, rest = os.fspath(path).removeprefix("file://").partition("://")
     if not separator:
         expanded, start = os.path.expanduser(scheme), _start.get()
         if start and not os.path.isabs(expanded):

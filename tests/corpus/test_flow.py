@@ -6,11 +6,14 @@ import signal
 import subprocess
 from pathlib import Path
 
+import httpx
+import psutil
 import pytest
 
 from support import FEEDMILL, cli, free_port, wait_for
 from support.corpus import GPT2, dataset_files, folder_of, read_texts, some_texts
 from support.files import jsonl, put
+from support.plans import is_alive
 
 TEXTS = some_texts(30)
 
@@ -116,13 +119,24 @@ def test_bad_input_gives_one_message_is_not_retried_and_keeps_the_output(prefect
     assert cli("verify", "out/c").status == 0
 
 
-def test_without_a_server_a_temporary_one_runs_the_flow_and_prints_no_noise(tmp_path):
+def test_without_a_server_a_temporary_one_runs_the_flow_quietly_and_never_outlives_it(tmp_path):
     put("in.jsonl", jsonl(["a"]) + b"oops\n")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     environment["PREFECT_HOME"] = str(tmp_path / "prefect")
-    process = subprocess.run([*FEEDMILL, *words()], env=environment, capture_output=True, text=True)
+    process = subprocess.run(
+        [*FEEDMILL, *words("runner=processes")], env=environment, capture_output=True, text=True, timeout=240
+    )
     assert (process.returncode, process.stdout, process.stderr.count("\n")) == (2, "", 1), process.stderr
     assert "line 2: broken JSON" in process.stderr
+
+    put("in.jsonl", jsonl(some_texts(2000)) * 400)
+    process = psutil.Popen([*FEEDMILL, *words("engine=reference", "output_prefix=long/c")], env=environment)
+    wait_for(lambda: list(Path("long/.feedmill/c/subsets").glob("*.part")))
+    (server,) = (each for each in process.children() if "feedmill.deployments.temporary" in each.cmdline())
+    port = next(each.laddr.port for each in server.net_connections() if each.status == "LISTEN")
+    assert httpx.get(f"http://127.0.0.1:{port}/api/admin/version").status_code == 401
+    process.kill(), process.wait()
+    wait_for(lambda: not is_alive(server), 10)
 
 
 def test_a_server_that_is_down_means_try_again():

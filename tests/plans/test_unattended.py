@@ -15,8 +15,9 @@ import pytest
 from support import PROJECT, cli, settle, wait_for
 from support.browser import open_page
 from support.checkpoints import write_table
-from support.files import put
-from support.plans import CLICKS, Served, ids, latest, write_day, write_plan
+from support.corpus import GPT2, dataset_files, folder_of, some_texts
+from support.files import jsonl, put
+from support.plans import CLICKS, Served, ids, is_alive, latest, write_day, write_plan
 
 pytestmark = pytest.mark.served
 
@@ -166,6 +167,21 @@ class TestServed:
             ).first.wait_for()
         assert cli("verify", served.folder / "ui").status == 0
 
+    @pytest.mark.parametrize("runner", ["threads", "processes"])
+    def test_a_cancel_stops_the_run_within_seconds_and_leaves_no_process(self, served, runner):
+        put(served.folder / "long.jsonl", jsonl(some_texts(2000)) * 400)
+        config = {"input": ["long.jsonl"], "output_prefix": f"{runner}/c", "tokenizer_model": folder_of(GPT2)}
+        body = {"parameters": {"config": config | {"engine": "reference", "runner": runner}}}
+        before = served.family()
+        run = served.api.post(f"/deployments/{self.deployment(served, 'tokenize')['id']}/create_flow_run", body)
+        wait_for(lambda: list((served.folder / runner).glob(".feedmill/c/subsets/*.part")), 120)
+        started = served.family() - before
+        served.api.post(f"/flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})  # as the UI does
+        assert started
+        wait_for(lambda: not any(map(is_alive, started)), 25)
+        assert served.api.ended(run["id"])["state_type"] == "CANCELLED"
+        assert dataset_files(served.folder / runner) == {}
+
     def test_without_the_secret_notices_workers_and_other_sites_are_refused(self, served):
         without = {"PREFECT_API_AUTH_STRING": None, "PREFECT_API_URL": f"{served.address}/api"}
         refusal = self.notify(served, "--step", 1, **without)
@@ -201,8 +217,28 @@ class TestServed:
         assert served.api.ended(run_id)["state_type"] == "COMPLETED"
 
 
-def test_a_killed_up_leaves_no_server_and_a_plan_that_is_gone_no_schedule(served):
+def test_up_makes_its_own_password_and_when_killed_leaves_no_server(served):
+    del served.environment["PREFECT_API_AUTH_STRING"]
     with served.up(stop=signal.SIGKILL):
+        assert served.api.client.get("/admin/version").status_code == 401
+        password = served.folder / "home/feedmill-password"
+        assert (password.stat().st_mode & 0o777, str(password) in (served.folder / "up.log").read_text()) == (
+            0o600,
+            True,
+        )
+        served.api.client.auth = tuple(password.read_text().split(":"))
+        body = {
+            "parameters": {"config": {"input": f"{PROJECT}/examples/tasklogs", "output": "own", "runner": "processes"}}
+        }
+        deployment = served.api.client.get("/deployments/name/tasklogs/feedmill").json()
+        run = served.api.post(f"/deployments/{deployment['id']}/create_flow_run", body)
+        assert served.api.ended(run["id"])["state_type"] == "COMPLETED"
+        assert (
+            served.feedmill("serving", f"input={PROJECT}/examples/serving", "output=own", "runner=processes").returncode
+            == 0
+        )
+        assert served.api.states("load_profile", 3) == ["Completed"] * 3
+        # The plan is gone, and so are its schedules.
         for flow in ("nightly", "sweep"):
             deployment = served.api.client.get(f"/deployments/name/{flow}/feedmill").json()
             assert (deployment["schedules"], deployment["parameters"]) == ([], {})

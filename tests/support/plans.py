@@ -57,13 +57,18 @@ class Served:
     def feedmill(self, *words, **environment):
         return self.run(*FEEDMILL, *words, **environment)
 
+    def family(self):
+        return set(self._process.children(recursive=True))
+
     @contextmanager
     def up(self, *words, stop=signal.SIGTERM):
         """Afterwards, none of its processes may be left."""
         log = self.folder / "up.log"
         with log.open("w") as file:
             command = [*FEEDMILL, "up", *words, "--port", str(self.port)]
-            process = psutil.Popen(command, env=self.environment, cwd=self.folder, stdout=file, stderr=file)
+            self._process = process = psutil.Popen(
+                command, env=self.environment, cwd=self.folder, stdout=file, stderr=file
+            )
         try:
             wait_for(lambda: f"The UI is at {self.address}" in log.read_text() or process.poll() is not None, 240)
             assert process.poll() is None, log.read_text()
@@ -73,10 +78,10 @@ class Served:
             process.send_signal(stop)
             status = process.wait(90)
         assert status == (-stop if stop == signal.SIGKILL else 0), log.read_text()
-        wait_for(lambda: not any(map(_is_alive, family)), 30 if stop == signal.SIGKILL else 2)
+        wait_for(lambda: not any(map(is_alive, family)), 30 if stop == signal.SIGKILL else 2)
 
 
-def _is_alive(process):
+def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
