@@ -39,6 +39,8 @@ bench: $(VENV)/.develops
 	$(if $(and $(CORPUS),$(CENSUS)),,$(error Name the data: make bench CORPUS=corpus.jsonl CENSUS=folder))
 	$(INSTALL) '.[bench]'
 	$(BIN)/python benchmarks/text.py $(CORPUS)
+	$(BIN)/python benchmarks/growth.py $(CORPUS)
+	$(BIN)/python benchmarks/overheads.py $(CORPUS)
 	$(BIN)/python benchmarks/terabytes.py $(CORPUS)
 	$(BIN)/python benchmarks/instructions.py $(CORPUS)
 	$(BIN)/python benchmarks/tables.py $(CENSUS)

@@ -1,6 +1,7 @@
 """Timing whole commands side by side."""
 
 import compileall
+import hashlib
 import multiprocessing
 import os
 import re
@@ -13,10 +14,10 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import httpx
@@ -69,15 +70,30 @@ def measure(command: Sequence[object], **environment: str) -> Cost:
     return Cost(wall_seconds, sum(cpu_seconds.values()), peak_bytes)
 
 
+def check_same(*sides: Iterable[Path]) -> None:
+    """Each side's files, joined in the order of their names."""
+    hashers = [hashlib.sha256() for _ in sides]
+    for hasher, files in zip(hashers, sides, strict=True):
+        for path in sorted(files):
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda hasher=hasher: hasher)
+    if (digests := {hasher.digest() for hasher in hashers}) == {hashlib.sha256().digest()} or len(digests) > 1:
+        sys.exit("The outputs differ, or are empty.")
+
+
+def medians(runs: list[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
+
+
 def print_table(costs: dict[str, list[Cost]], baselines: dict[str, str]) -> None:
-    """Medians. `baselines` names the row that a row's speed is compared with."""
-    walls = {name: statistics.median(cost.wall_seconds for cost in runs) for name, runs in costs.items()}
-    print("| Command | Wall s | CPU s | Peak MB | Speed |\n|---|---|---|---|---|")
+    """Medians. `baselines` names the row that a row is compared with: the last column is that one's figures by its."""
+    print("| Command | Wall s | CPU s | Peak MB | Times less wall, CPU, memory |\n|---|---|---|---|---|")
     for name, runs in costs.items():
-        cpu_seconds = statistics.median(cost.cpu_seconds for cost in runs)
-        peak_mb = max(cost.peak_bytes for cost in runs) / 10**6
-        speed = f"{walls[baselines[name]] / walls[name]:.3g}x" if name in baselines else ""
-        print(f"| {name} | {walls[name]:.3g} | {cpu_seconds:.1f} | {peak_mb:,.0f} | {speed} |")
+        own, ratios = medians(runs), ""
+        if name in baselines:
+            pairs = zip(astuple(medians(costs[baselines[name]])), astuple(own), strict=True)
+            ratios = ", ".join(f"{theirs / ours:.3g}" if ours else "?" for theirs, ours in pairs)
+        print(f"| {name} | {own.wall_seconds:.3g} | {own.cpu_seconds:.1f} | {own.peak_bytes / 10**6:,.0f} | {ratios} |")
 
 
 def own_peak_bytes() -> int:
@@ -103,10 +119,10 @@ def time_calls(calls: dict[str, tuple[Callable[[Path], float | None], Path, int 
         os.sync()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[name].append(pool.submit(_time_call, call, folder).result())
-    medians = [statistics.median(seconds for seconds, _ in results[name]) for name in calls]
+    walls = [statistics.median(seconds for seconds, _ in results[name]) for name in calls]
     print("| Call | Wall s | Peak MB | Times as long |\n|---|---|---|---|")
-    for (name, (*_, row)), seconds in zip(calls.items(), medians, strict=True):
-        ratio = "" if row is None else f"{seconds / medians[row]:.3g} x row {row + 1}"
+    for (name, (*_, row)), seconds in zip(calls.items(), walls, strict=True):
+        ratio = "" if row is None else f"{seconds / walls[row]:.3g} x row {row + 1}"
         print(f"| {name} | {seconds:.3g} | {max(peak for _, peak in results[name]) / 10**6:,.0f} | {ratio} |")
 
 

@@ -1,18 +1,20 @@
-"""`feedmill tokenize` beside datatrove on a JSON Lines corpus with a `text` field, with GPT-2's tokenizer."""
+"""`feedmill tokenize` beside datatrove, on a JSON Lines corpus with a `text` field."""
 
 import argparse
-import hashlib
 import os
 import shutil
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from measure import FEEDMILL, HERE, Cost, measure, print_table, workplace
+from measure import FEEDMILL, HERE, Cost, check_same, measure, print_table, workplace
 
 from feedmill.workers import usable_cores
 
-TOKENIZER = "openai-community/gpt2"
+GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
+FIRST_USE = "feedmill, GPT-2, the first time that a machine uses it"
+T5_SHARE = 8
+"""T5 is slow for both, and gets every eighth document."""
 
 
 def split_for_datatrove(corpus: Path, folder: Path, parts: int) -> None:
@@ -25,13 +27,6 @@ def split_for_datatrove(corpus: Path, folder: Path, parts: int) -> None:
             )
 
 
-def sha256(files: list[Path]) -> str:
-    hasher = hashlib.sha256()
-    for file in sorted(files):
-        hasher.update(file.read_bytes())
-    return hasher.hexdigest()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
@@ -40,32 +35,29 @@ def main() -> None:
     corpus, cores = arguments.corpus.absolute(), usable_cores()
     costs: dict[str, list[Cost]] = defaultdict(list)
     with workplace() as folder:
-        ours, theirs, tenfold = folder / "ours", folder / "theirs", folder / "tenfold.jsonl"
-        split_for_datatrove(corpus, folder / "parts", cores)
-        with tenfold.open("wb") as file:
-            file.writelines(corpus.read_bytes() for _ in range(10))
-        os.sync()
+        ours, theirs, sample = folder / "ours", folder / "theirs", folder / "sample.jsonl"
+        sample.write_bytes(b"".join(corpus.read_bytes().splitlines(keepends=True)[::T5_SHARE]))
 
-        def tokenize(source: Path, fresh: bool = True) -> Cost:
-            if fresh:
-                shutil.rmtree(ours, ignore_errors=True)
-            flags = ["--input", source, "--output-prefix", ours / "c", "--tokenizer-model", TOKENIZER, "--append-eod"]
-            hub_cache = os.environ.get("HF_HOME", "~/.cache/huggingface")
-            return measure([*FEEDMILL, "tokenize", *flags], XDG_CACHE_HOME=str(folder / "cache"), HF_HOME=hub_cache)
+        def tokenize(source: Path, tokenizer: str) -> Cost:
+            shutil.rmtree(ours, ignore_errors=True)
+            # T5's tokenizer adds its EOS by itself.
+            keys = [f"input={source}", f"tokenizer_model={tokenizer}", f"append_eod={tokenizer == GPT2}"]
+            caches = {"XDG_CACHE_HOME": f"{folder}/cache", "HF_HOME": os.getenv("HF_HOME", "~/.cache/huggingface")}
+            return measure([*FEEDMILL, "tokenize", f"output_prefix={ours}/c", *keys], **caches)
 
-        tokenize(corpus)  # downloads the tokenizer and warms the server
-        for _ in range(arguments.runs):
-            shutil.rmtree(theirs, ignore_errors=True)
-            peer = [sys.executable, HERE / "datatrove_peer.py", folder / "parts", theirs, cores]
-            costs["datatrove"].append(measure(peer))
-            costs["feedmill"].append(tokenize(corpus))
-            if sha256(list(ours.glob("*.bin"))) != sha256(list(theirs.glob("data/*.bin"))):
-                sys.exit("The outputs differ.")
-            costs["feedmill, nothing changed"].append(tokenize(corpus, fresh=False))
-            shutil.rmtree(folder / "cache")
-            costs["feedmill, first use of the tokenizer"].append(tokenize(corpus))
-        costs["feedmill, ten times the corpus"].append(tokenize(tenfold))
-    print_table(costs, dict.fromkeys(["feedmill", "feedmill, first use of the tokenizer"], "datatrove"))
+        for name, source, tokenizer, eos in [("GPT-2", corpus, GPT2, "<|endoftext|>"), ("T5", sample, T5, "</s>")]:
+            split_for_datatrove(source, folder / name, cores)
+            tokenize(sample, tokenizer)  # downloads the tokenizer and warms the server
+            for _ in range(arguments.runs):
+                shutil.rmtree(theirs, ignore_errors=True)
+                peer = [sys.executable, HERE / "datatrove_peer.py", folder / name, theirs, cores, tokenizer, eos]
+                costs[f"datatrove, {name}"].append(measure(peer))
+                costs[f"feedmill, {name}"].append(tokenize(source, tokenizer))
+                check_same(ours.glob("*.bin"), theirs.glob("data/*.bin"))
+                if tokenizer == GPT2:
+                    shutil.rmtree(folder / "cache")
+                    costs[FIRST_USE].append(tokenize(source, tokenizer))
+    print_table(costs, {FIRST_USE: "datatrove, GPT-2"} | {f"feedmill, {n}": f"datatrove, {n}" for n in ("GPT-2", "T5")})
 
 
 if __name__ == "__main__":

@@ -173,6 +173,8 @@ class Publisher:
         if journal := read_stored(self.output.journal_uri, Journal):
             self._swap.resume(journal)
         self._swap.clear_staging()
+        for folder in {self.output.control_folder, self.output.work_folder}:
+            storage.remove_unfinished(folder)
 
     @property
     def _versions_uri(self) -> str:

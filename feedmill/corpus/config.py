@@ -149,8 +149,8 @@ class TokenizeConfig(RowJobConfig):
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     chat_template_path: Annotated[Text | None, NOT_IN_KEY] = None
     """A Jinja file to use in place of the tokenizer's chat template."""
-    parse_tool_arguments: bool = False
-    """Give the chat template a tool call's arguments as an object where the data has them as JSON text."""
+    parse_tool_arguments: bool | None = None
+    """Parse a tool call's arguments that are JSON text. By default, only if the template would quote them again."""
     split_sentences: bool = False
     """Write a sequence for each sentence, and name the files `_sentence`. It needs the `sentences` extra."""
     keep_newlines: bool = False

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import uuid
 from collections import defaultdict
@@ -36,6 +37,7 @@ __all__ = [
 Write = Callable[[bytes | memoryview], object]
 
 BLOCK_BYTES = 4 * 2**20
+_UNFINISHED = re.compile(r"[0-9a-f]{32}\.part")
 
 
 def _other_backend(uri: str) -> Backend:
@@ -212,6 +214,13 @@ def create(uri: str, hasher: Hasher | None = None, scratch_folder: str | None = 
 def write_bytes(uri: str, data: bytes, scratch_folder: str | None = None) -> None:
     with create(uri, scratch_folder=scratch_folder) as writer:
         writer.write(data)
+
+
+def remove_unfinished(folder: str) -> None:
+    """What killed runs left of `create` in a local folder. Only the holder of its lock may."""
+    for entry in local_entries(folder) or ():
+        if _UNFINISHED.fullmatch(entry):
+            remove(join(folder, entry))
 
 
 def abandon_uploads(prefix: str, exact: bool = False) -> None:

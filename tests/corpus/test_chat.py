@@ -153,9 +153,9 @@ def test_tool_calls_are_trained_with_their_values_as_written_and_results_are_not
 
 def test_arguments_that_are_json_text_can_be_parsed():
     chats = [[*chat("Sum?"), calling('{"x": 1}')]]
-    assert "parse_tool_arguments" in run(chats, WITH_TOOLS).warnings[-1]
+    assert "parse_tool_arguments" in run(chats, WITH_TOOLS, parse_tool_arguments=False).warnings[-1]
     assert_ids(chats, WITH_TOOLS)
-    run(chats, WITH_TOOLS, parse_tool_arguments=True)
+    assert run(chats, WITH_TOOLS, parse_tool_arguments=True).outputs == run(chats, WITH_TOOLS).outputs
     assert trained() == [['add{"x": 1}<|endoftext|>']]
 
 

@@ -99,7 +99,8 @@ class Chats(SampleHandler):
     def __init__(self, config: TokenizeConfig, tokenizer: TokenizerSpec) -> None:
         self._is_preference = config.chat_data == "preference"
         super().__init__(config, PREFERENCE_KEYS if self._is_preference else SUPERVISED_KEYS)
-        self._reader = ChatReader(config.map_keys, config.parse_tool_arguments)
+        self._reader = ChatReader(config.map_keys, bool(config.parse_tool_arguments))
+        self._parsing_reader = ChatReader(config.map_keys, parses_arguments=True)
         self.fields = self._reader.fields
         variables = tokenizer.special_tokens | (config.chat_template_kwargs or {})
         self._render = Renderer(_load_templates(config, tokenizer), variables)
@@ -140,7 +141,13 @@ class Chats(SampleHandler):
         ]
 
     def prepare(self, record: Record) -> list[Rendered]:
-        chats = self._reader.preference(record) if self._is_preference else self._reader.supervised(record)
+        sides = self._render_record(record, self._reader)
+        if self._config.parse_tool_arguments is None and any(QUOTED_ARGUMENTS in side.remarks for side in sides):
+            return self._render_record(record, self._parsing_reader)
+        return sides
+
+    def _render_record(self, record: Record, reader: ChatReader) -> list[Rendered]:
+        chats = reader.preference(record) if self._is_preference else reader.supervised(record)
         return [self._render_chat(chat) for chat in chats]
 
     def _render_chat(self, chat: Chat) -> Rendered:

@@ -31,6 +31,7 @@ class ResolvedTokenizer:
     """What belongs in `spec.folder`."""
 
     def store(self) -> TokenizerSpec:
+        storage.remove_unfinished(self.spec.folder)
         for path, data in self.files.items():
             if storage.read_if_present(uri := storage.join(self.spec.folder, path)) != data:
                 storage.write_bytes(uri, data)
