@@ -50,6 +50,7 @@ class Reject:
 
 
 NOT_UTF8 = Reject(MALFORMED, "the text is not valid UTF-8", "Save the file as UTF-8")
+EMPTY_ROW = Reject("empty_row", "every cell is empty")
 
 
 class RejectError(Exception):

@@ -5,7 +5,6 @@ nothing that comes later in the file, and an appended tail moves none of them.
 """
 
 import io
-import re
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from enum import StrEnum
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
 
 HEAD_BYTES = 2**16
 MOST_HELD_BYTES = 2**28
-CACHED_BYTES = 2**19  # fits the CPU's cache
-_REST_OF_QUOTED = re.compile(rb'(?:[^"]++|"")*+"')
 
 
 class Cut(StrEnum):
@@ -59,7 +56,7 @@ class Subset(Model):
         return key_of(content_hash, self.layout, self.start == 0, compression_of(self.file.uri))
 
 
-def _between(file: FileInfo, cut: Cut, starts: list[int], layout: dict[str, Any]) -> list[Subset]:
+def cut_at(file: FileInfo, cut: Cut, starts: list[int], layout: dict[str, Any]) -> list[Subset]:
     return [
         Subset(file=file, cut=cut, start=start, end=end, size_bytes=end - start, layout=layout)
         for start, end in pairwise([*starts, file.size_bytes])
@@ -69,60 +66,13 @@ def _between(file: FileInfo, cut: Cut, starts: list[int], layout: dict[str, Any]
 def whole_file(file: FileInfo, layout: dict[str, Any]) -> list[Subset]:
     if compression_of(file.uri) and not file.size_bytes:
         raise InputError(f"{file.uri} has 0 bytes, which no compressed file has. Copy it again.")
-    return _between(file, Cut.BYTES, [0], layout)
+    return cut_at(file, Cut.BYTES, [0], layout)
 
 
 def cut_lines(file: FileInfo, subset_bytes: int, layout: dict[str, Any]) -> list[Subset]:
     if compression_of(file.uri):
         return whole_file(file, layout)
-    return _between(file, Cut.LINES, [0, *range(subset_bytes, file.size_bytes, subset_bytes)], layout)
-
-
-class QuoteTracker:
-    """Follows a CSV file's quotes from line end to line end, as a parser would."""
-
-    def __init__(self, delimiter: str, skips_blank: bool = False, is_quoting: bool = True) -> None:
-        # A quote opens a cell only at the cell's start; elsewhere, as in 5" disk, it is text.
-        ends = re.escape(delimiter.encode()) + rb"\r\n"
-        at_start = rb"(?:(?<![^%s])|(?<=\A\xef\xbb\xbf)%s)" % (ends, rb"|(?<=[%s] )" % ends if skips_blank else b"")
-        self._outside = re.compile(rb'(?:[^"]++|%s"(?:[^"]++|"")*+"|(?!%s)")*+' % (at_start, at_start))
-        self._is_quoting, self._is_inside = is_quoting, False
-
-    def ends_inside(self, lines: bytes) -> bool:
-        if self._is_quoting and b'"' in lines:
-            closing = _REST_OF_QUOTED.match(lines) if self._is_inside else None
-            if closing or not self._is_inside:
-                scanned = self._outside.match(lines, closing.end() if closing else 0)
-                self._is_inside = scanned is not None and scanned.end() < len(lines)
-        return self._is_inside
-
-
-def could_be_several_rows(cells: list[str]) -> bool:
-    """Whether a tab-separated row with a quoted line break would also make sense if its quotes were text."""
-    lines = "\t".join(cells).split("\n")
-    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
-
-
-def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: QuoteTracker) -> list[Subset]:
-    """Cut at line ends outside quotes, which takes one pass over the file."""
-    if compression_of(file.uri) or file.size_bytes <= subset_bytes:
-        return whole_file(file, layout)
-    starts, position, has_record = [0], 0, False
-    block_bytes = CACHED_BYTES if storage.is_local(file.uri) else BLOCK_BYTES
-    with storage.open_file(file.uri) as source:
-        while position < file.size_bytes:
-            next_cut = (starts[-1] // subset_bytes + 1) * subset_bytes
-            block = source.read(min(max(next_cut - position - 1, 0), block_bytes))
-            block += (rest := source.readline(limits.MOST_RECORD_BYTES))
-            if len(rest) == limits.MOST_RECORD_BYTES:
-                raise limits.record_too_long(file.uri)
-            if not block:
-                break
-            position += len(block)
-            has_record = has_record or bool(block.strip(b"\xef\xbb\xbf\r\n"))
-            if not quotes.ends_inside(block) and has_record and next_cut <= position < file.size_bytes:
-                starts.append(position)
-    return _between(file, Cut.BYTES, starts, layout)
+    return cut_at(file, Cut.LINES, [0, *range(subset_bytes, file.size_bytes, subset_bytes)], layout)
 
 
 def read_head(uri: str) -> bytes:

@@ -2,8 +2,8 @@
 
 1. New files are finished out of sight: locally in a hidden folder, on S3 as uploads that are not completed.
 2. A journal beside the manifest lists the old files and the new ones.
-3. The old manifest goes, then the old files, indexes first. The journal is rewritten to say so.
-4. The new files come in, indexes last, then the manifest. The journal goes.
+3. The old manifest goes, then the old files, blends and indexes first. The journal is rewritten to say so.
+4. The new files come in, those last, then the manifest. The journal goes.
 
 Locally, a subfolder that holds only our files goes and comes as a whole, by a rename. Every step can be repeated,
 so whoever takes the lock next finishes an open journal. Only files that a manifest or journal lists are removed.
@@ -21,6 +21,8 @@ from feedmill.config import Model
 from feedmill.errors import FeedmillError, MissingFileError
 from feedmill.manifest import FORMAT_VERSION, OutputFile, RelativePath, Report
 from feedmill.outputs import Output
+
+POINTERS = ((".idx",), (".blend.json", ".blend.txt"))
 
 
 class Journal(Model):
@@ -94,8 +96,9 @@ class Staging:
                 storage.abandon_uploads(uri, exact=True)
 
 
-def _indexes_last(path: str) -> tuple[bool, str]:
-    return path.endswith(".idx"), path
+def _pointers_last(path: str) -> tuple[int, str]:
+    """A file that leads a reader to others comes in after them, and goes before them."""
+    return next((rank for rank, endings in enumerate(POINTERS, 1) if path.endswith(endings)), 0), path
 
 
 def _by_subfolder(paths: Iterable[str]) -> dict[str, set[str]]:
@@ -144,7 +147,7 @@ class Swap:
         for path, ticket in journal.never_absent.items():
             self._bring_in(listed[path], ticket)
         self._bring_in_folders(journal)
-        for path in sorted(journal.new, key=_indexes_last):
+        for path in sorted(journal.new, key=_pointers_last):
             if not storage.stat(output.uri(path)):
                 self._bring_in(listed[path], journal.new[path])
         self._store(output.manifest_uri, journal.manifest, indent=1)
@@ -180,7 +183,7 @@ class Swap:
             storage.rename(gathered, output.uri(folder))
 
     def _remove(self, paths: list[str]) -> None:
-        for path in sorted(set(paths), key=_indexes_last, reverse=True):
+        for path in sorted(set(paths), key=_pointers_last, reverse=True):
             self._check_locks()
             storage.remove(self._output.uri(path))
 

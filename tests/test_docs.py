@@ -1,9 +1,15 @@
+import re
+import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from support import PROJECT, cli
+
+PAGES = sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")])
 
 
 def test_the_reference_page_is_what_the_models_say():
@@ -15,3 +21,31 @@ def test_the_reference_page_is_what_the_models_say():
 def test_every_row_of_an_example_is_kept(example, monkeypatch):
     monkeypatch.chdir(PROJECT)
     assert " 0 dropped" in cli("preview", f"examples/{example}/config.yaml", "--rows", "99").out
+
+
+def commands_of(page):
+    """Not those with a placeholder in capitals, a bucket or a lasting server, which other tests have."""
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL)
+    commands = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+    ours = [words[1:] for words in commands if words[0] == "feedmill" and words[1] not in ("up", "deployments")]
+    return [words for words in ours if not re.search(r"s3://|\b[A-Z]{3,}\b", " ".join(words))]
+
+
+@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=lambda page: page.name)
+def test_a_pages_commands_work(prefect, page):
+    shutil.copytree(PROJECT / "examples", "examples")
+    for words in commands_of(page):
+        outcome = cli(*(words[:-2] if ">" in words else words))
+        assert outcome.status == 0, (words, outcome.err)
+        if ">" in words:
+            Path(words[-1]).write_text(outcome.out)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]

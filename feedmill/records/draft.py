@@ -32,9 +32,11 @@ def _sample_csv(uri: str) -> tuple[dict[str, Cells], bool]:
     with storage.open_file(uri) as file, decompressed(uri, file) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="")
         reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-        rows = [
-            [cell.strip() for cell in row] for row in islice(reader, SAMPLE_ROWS) if len(row) == len(firsts[delimiter])
-        ]
+        sample = list(filter(None, islice(reader, SAMPLE_ROWS)))
+    rows = [[cell.strip() for cell in row] for row in sample if len(row) == len(firsts[delimiter])]
+    is_title = len(rows) > 1 and len(rows[0]) > 2 and not any(rows[0][1:])
+    if is_title or 2 * len(rows) < len(sample) or (sample[:1] and sample[0][0].startswith(("sep=", "```"))):
+        raise InputError(f"{uri}: its first line is unlike the rest. Remove any lines above the header.")
     if not any(rows):
         raise InputError(f"{uri} has no row to draft a recipe from.")
     columns = list(zip(*rows, strict=True))

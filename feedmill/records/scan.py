@@ -20,11 +20,10 @@ from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.records.cells import PADDING, Array, Converted, convert
 from feedmill.records.recipe import Recipe
 from feedmill.records.tables import Chunk, read_chunks
-from feedmill.rejects import MALFORMED, Reject, RejectLog
+from feedmill.rejects import EMPTY_ROW, MALFORMED, Reject, RejectLog
 from feedmill.subsets import SubsetReader
 from feedmill.workers import map_in_order
 
-EMPTY_ROW = Reject("empty_row", "every cell is empty")
 REPEATED_HEADER = Reject(MALFORMED, "this row repeats the header")
 SUMMARY_ROLE = "chunks"
 WORD_BYTES = 8

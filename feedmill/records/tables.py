@@ -13,29 +13,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from feedmill import limits, progress, storage
+from feedmill.csv_files import DELIMITERS, QuoteTracker, could_be_several_rows, cut_csv, read_start, refuse_late_header
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of, name_some
 from feedmill.records.recipe import Recipe
 from feedmill.records.splitting import choose_runs, split_columns
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 from feedmill.storage import FileInfo
-from feedmill.subsets import (
-    QuoteTracker,
-    Subset,
-    SubsetReader,
-    could_be_several_rows,
-    cut_csv,
-    cut_parquet,
-    line_in_file,
-    open_parquet,
-    read_head,
-)
+from feedmill.subsets import Subset, SubsetReader, cut_parquet, line_in_file, open_parquet
 
-DELIMITERS = ",\t;|"
 CHUNK_BYTES = 16 * 2**20
 PARQUET_CHUNK_ROWS = 2**16
-
-csv.field_size_limit(limits.MOST_RECORD_BYTES)
 
 
 @dataclass
@@ -55,9 +43,7 @@ def is_parquet(uri: str) -> bool:
 
 def first_rows(uri: str, delimiter: str | None = None) -> dict[str, list[str]]:
     """The first line's cells under each delimiter that it may have."""
-    text = read_head(uri).decode("utf-8-sig", "replace").lstrip("\r\n")
-    if "\0" in text[:1000]:
-        raise InputError(f"{uri}: {NOT_UTF8.detail}. {NOT_UTF8.fix}, as CSV, TSV or Parquet.")
+    text = read_start(uri).lstrip("\r\n")
     readers = {
         each: csv.reader(io.StringIO(text, newline=""), delimiter=each, skipinitialspace=True)
         for each in delimiter or DELIMITERS
@@ -88,6 +74,8 @@ def csv_layout(uri: str, recipe: Recipe) -> dict[str, Any]:
     delimiter = max(rows, key=lambda each: (named[each], len(rows[each]) == len(recipe.columns), len(rows[each])))
     cells = rows[delimiter]
     has_header = 2 * named[delimiter] >= len(recipe.used) if recipe.header is None else recipe.header
+    if len(recipe.used) > 1 and named[delimiter] < len(recipe.used):
+        refuse_late_header(uri, recipe.used)
     if has_header and cells:
         width, positions = len(cells), _positions(uri, cells, recipe)
     else:

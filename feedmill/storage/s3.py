@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 FIRST_PART_BYTES = 16 * 2**20
 MAX_PART_BYTES = 5 * 2**30
-# Parts double in size this often, so that S3's 10,000 parts hold its largest object.
+# Parts double in size this often, so that S3's 10,000 parts hold 9 TB. A write may overshoot a part's size.
 PARTS_PER_DOUBLING = 1000
 READ_TIMEOUT_SECONDS = 60
 
@@ -116,7 +116,7 @@ class S3Upload:
 
     def write(self, data: bytes | memoryview) -> None:
         self._buffer += data
-        if len(self._buffer) >= min(FIRST_PART_BYTES << len(self._etags) // PARTS_PER_DOUBLING, MAX_PART_BYTES):
+        if len(self._buffer) >= min(FIRST_PART_BYTES << len(self._etags) // PARTS_PER_DOUBLING, MAX_PART_BYTES // 2):
             self._send_part()
 
     def _send_part(self) -> None:

@@ -107,7 +107,8 @@ def test_csv_cuts_never_change_the_rows(seed):
     cells = ['5" disk', '"a,\n""b"""', '"\n\n"', "plain", '""', '"x\r\n,y"', 'a""b']
     data = "\n\nid,text\n" + "".join(f"{rng.choice(cells)},{rng.choice(cells)}\n" for _ in range(60))
     tokenize(input=put("a.csv", data.encode()), subset_mb=rng.randint(1, 90) / 10**6)
-    assert read_texts() == [row["text"] for row in csv.DictReader(io.StringIO(data.lstrip(), newline=""))]
+    rows = csv.DictReader(io.StringIO(data.lstrip(), newline=""))
+    assert read_texts() == [row["text"] for row in rows if any(row.values())]
 
 
 @pytest.mark.parametrize("window", [1, 7, 50])
@@ -277,3 +278,19 @@ def test_a_hub_dataset_is_read_with_its_values_unaltered():
     assert read_texts() == ["2024-05-01", "2024-05-02"]
     tokenize(input="hf://owner/corpus", dataset_split="test")
     assert read_texts() == ["held out"]
+
+
+@pytest.mark.parametrize("subset_mb", [64, 0.00001])
+@pytest.mark.parametrize(
+    "table",
+    [b'id, "text"\n1, "a,\nb"\n2, c\n', b'ID,Text\n1,"a,\nb"\n2,c\n', b'id,text\n1,"a,\nb"\n2,c\n,\n,\n'],
+    ids=["blanks", "capitals", "empty rows"],
+)
+def test_a_table_as_people_save_it_gives_the_same_texts(table, subset_mb):
+    tokenize(input=put("in.csv", table), subset_mb=subset_mb)
+    assert read_texts() == ["a,\nb", "c"]
+
+
+def test_lines_above_the_header_are_named():
+    with pytest.raises(InputError, match="its header is on line 3"):
+        tokenize(input=put("in.csv", b"Report,\n\nid,text\n1,a\n"))

@@ -28,7 +28,7 @@ def test_a_kill_at_each_step_of_publishing(scene, some):
 
 @pytest.mark.quick("serving s3", "parts s3")
 def test_a_kill_during_the_work_or_at_any_moment(scene, some, rng):
-    for step in some(range(scene.publishing_steps().start), quick=1, long=2):
+    for step in some(range(scene.publishing_steps()[0]), quick=1, long=2):
         scene.restore(scene.old)
         assert check_after_a_kill(scene, scene.run(Trap(step)), "at a step of the work")
         scene.restore(scene.old)
@@ -50,7 +50,7 @@ def test_a_run_outlives_a_killed_worker(scene, rng):
 
 @pytest.mark.quick("serving local", "records s3")
 def test_ctrl_c_stops_the_run_at_once_and_harms_nothing(scene, some):
-    for step in some(range(scene.publishing_steps().start + 3), quick=1, long=1):
+    for step in some(range(scene.publishing_steps()[0] + 3), quick=1, long=1):
         scene.restore(scene.old)
         run = scene.run(Trap(step, interrupt))
         assert (Path(SPRUNG).exists(), run.status) == (True, 130), run.outcome.err

@@ -289,3 +289,11 @@ def test_splitting_by_runs_gives_the_cells_of_a_csv_parser_however_the_runs_lie(
         assert {at: tuple(column.to_pylist()) for at, column in columns.items()} == {at: expected[at] for at in wanted}
     # One cell too many and one too few add up to the right count.
     assert split_columns(block + b"," * width + b"\n" + b"," * (width - 2) + b"\n", ",", runs, wanted, True) is None
+
+
+@pytest.mark.parametrize("title", ["Report,,", "sep=,"])
+def test_a_header_below_a_title_is_never_taken_for_a_row(title):
+    table("train.csv", title, "label,b,a", "1,x,y")
+    with pytest.raises(InputError, match="its header is on line 2"):
+        records({"a": "categorical", "b": "categorical", "label": "label"}, max_malformed=9)
+    assert "its first line is unlike the rest" in cli("recipe", "train.csv").err

@@ -23,6 +23,11 @@ class Fault:
     times: int
 
 
+def objects_in(bucket):
+    keys = s3_backends["123456789012"]["aws"].get_bucket(bucket.split("/")[2]).keys
+    return {key: keys[key] for key in list(keys)}
+
+
 class S3Server:
     """moto on loopback, behind a proxy that can be told to spoil some requests."""
 
@@ -41,9 +46,8 @@ class S3Server:
         self.faults.clear(), self.requests.clear(), self.mishaps.clear()
 
     def let_leases_expire(self, bucket):
-        keys = s3_backends["123456789012"]["aws"].get_bucket(bucket.split("/")[2]).keys
-        for name in [name for name in keys if name.endswith("lock")]:
-            keys[name].last_modified -= datetime.timedelta(minutes=1)
+        for lease in (each for key, each in objects_in(bucket).items() if key.endswith("lock")):
+            lease.last_modified -= datetime.timedelta(minutes=1)
 
     def open_uploads(self, bucket):
         return self.client.list_multipart_uploads(Bucket=bucket.split("/")[2]).get("Uploads", [])

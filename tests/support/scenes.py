@@ -13,6 +13,7 @@ from support.checkpoints import table_files
 from support.corpus import index_bytes, small_tokenizer, some_texts
 from support.files import jsonl
 from support.mortal import Run, write_files
+from support.s3_server import objects_in
 
 AWKWARD_NAME = "a [b] *é 水%20+#?"
 NOT_DATA = re.compile(r"\.feedmill/|manifest\.json$|journal\.json$|report\.html$|\.part$")
@@ -65,10 +66,12 @@ SCENES = {
 
 
 def read_tree(folder):
-    listing = storage.list_folder(folder)
-    files = {storage.name(file.uri): storage.read_bytes(file.uri) for file in listing.files}
-    below = ((storage.name(each), read_tree(each)) for each in listing.folders)
-    return files | {f"{name}/{path}": data for name, tree in below for path, data in tree.items()}
+    if storage.is_s3(folder):  # from the server's memory, which is many times faster
+        start = f"{folder.split('/', 3)[3]}/"
+        return {
+            key.removeprefix(start): each.value for key, each in objects_in(folder).items() if key.startswith(start)
+        }
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def _data(tree):
@@ -99,7 +102,7 @@ class Scene:
         self.out = f"{self.root}/out"
         self.old_input, self.new_input = ({f"{self.root}/{path}": each[path] for path in each} for each in inputs())
         write_files(self.old_input), settle()
-        self.run_well()
+        self.run_here()
         self.old = read_tree(self.out)
         write_files({uri: data for uri, data in self.new_input.items() if self.old_input.get(uri) != data}), settle()
         self.undisturbed = self.run_well()
@@ -108,6 +111,10 @@ class Scene:
 
     def run(self, trap=None, *more):
         return Run([*self.words, *more], trap).wait()
+
+    def run_here(self):
+        outcome = cli(*self.words)
+        assert outcome.status == 0, outcome.err
 
     def run_well(self, *more):
         run = self.run(None, *more)
@@ -124,9 +131,11 @@ class Scene:
         write_files({f"{self.out}/{path}": data for path, data in tree.items() if present.get(path) != data})
 
     def publishing_steps(self):
-        """From the journal's first write to the run's end."""
+        """From the journal's first write to the run's end. The first work file that is pruned stands for all."""
         steps = self.undisturbed.steps
-        return range(next(at for at, step in enumerate(steps) if step.endswith("journal.json")) - 1, len(steps))
+        first = next(at for at, step in enumerate(steps) if step.endswith("journal.json"))
+        pruning = [at for at, step in enumerate(steps) if re.match(r"(remove|delete_object) .*/[0-9a-f]{32,}\.", step)]
+        return [at for at in range(first, len(steps)) if at not in pruning[1:]]
 
     def assert_honest(self):
         """A reader finds the old output, the new one, or one that is visibly not whole."""
@@ -155,7 +164,7 @@ class Scene:
         if storage.is_s3(self.root):
             self.s3.reset(), self.s3.let_leases_expire(self.root)
         before = read_tree(self.out)
-        self.run_well()
+        self.run_here()
         after = read_tree(self.out)
         assert _data(after) == _data(self.new)
         assert _shape(after) == _shape(self.new)

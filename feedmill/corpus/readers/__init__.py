@@ -6,20 +6,12 @@ from contextlib import suppress
 
 from feedmill.corpus.readers import json_rows, table_rows
 from feedmill.corpus.readers.rows import Fields, RowReader
+from feedmill.csv_files import QuoteTracker, cut_csv
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of, extension_of
 from feedmill.rejects import NOT_UTF8
 from feedmill.storage import FileInfo
-from feedmill.subsets import (
-    QuoteTracker,
-    Subset,
-    SubsetReader,
-    cut_csv,
-    cut_lines,
-    cut_parquet,
-    read_head,
-    whole_file,
-)
+from feedmill.subsets import Subset, SubsetReader, cut_lines, cut_parquet, read_head, whole_file
 
 # In a folder with equally many files of two kinds, the earlier kind is read.
 FORMATS = {
@@ -62,11 +54,11 @@ def cut_file(
     if kind == "arrow":
         return whole_file(file, {"format": kind, "unit": "row"})
     if kind in ("csv", "tsv"):
-        header, delimiter = table_rows.find_csv_header(read_head(file.uri), file.uri, fields)
+        layout = table_rows.find_csv_header(file.uri, fields)
         # Tab-separated files are written both with and without quoting.
-        quotes = "text" if kind == "tsv" else "unsure" if delimiter == "\t" and stated == "auto" else "quote"
-        layout = {"format": "csv", "header": header, "delimiter": delimiter, "quotes": quotes}
-        return cut_csv(file, subset_bytes, layout, QuoteTracker(delimiter, is_quoting=kind == "csv"))
+        quotes = "text" if kind == "tsv" else "unsure" if layout["delimiter"] == "\t" and stated == "auto" else "quote"
+        tracker = QuoteTracker(layout["delimiter"], layout["has_blanks"], is_quoting=kind == "csv")
+        return cut_csv(file, subset_bytes, {"format": "csv", "quotes": quotes} | layout, tracker)
     if kind == "text":
         _check_text(file.uri, stated)
         fields.columns_of(file.uri, ["text"])

@@ -5,18 +5,16 @@ import io
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from feedmill import limits, progress, storage
+from feedmill import progress, storage
 from feedmill.corpus.readers.rows import Fields, Record, RowReader
+from feedmill.csv_files import DELIMITERS, could_be_several_rows, read_start, refuse_late_header
 from feedmill.errors import InputError
 from feedmill.inputs import compression_of
-from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
-from feedmill.subsets import Subset, SubsetReader, could_be_several_rows, line_in_file, unreadable_as
+from feedmill.rejects import EMPTY_ROW, MALFORMED, NOT_UTF8, Reject
+from feedmill.subsets import Subset, SubsetReader, line_in_file, unreadable_as
 
-DELIMITERS = ",;\t|"
 ARROW_FILE_MAGIC = b"ARROW1"
 BATCH_ROWS = 256
-
-csv.field_size_limit(limits.MOST_RECORD_BYTES)
 
 
 def read_text(stream: BinaryIO, is_file_start: bool) -> RowReader:
@@ -34,26 +32,27 @@ def read_text(stream: BinaryIO, is_file_start: bool) -> RowReader:
 def _csv_reader(stream: BinaryIO, subset: Subset) -> Any:
     text = io.TextIOWrapper(stream, "utf-8" if subset.start else "utf-8-sig", "surrogateescape", newline="")
     quoting: Any = csv.QUOTE_NONE if subset.layout["quotes"] == "text" else csv.QUOTE_MINIMAL
-    return csv.reader(text, delimiter=subset.layout["delimiter"], quoting=quoting, strict=True)
+    dialect = {"delimiter": subset.layout["delimiter"], "skipinitialspace": subset.layout["has_blanks"]}
+    return csv.reader(text, quoting=quoting, strict=True, **dialect)
 
 
-def find_csv_header(head: bytes, uri: str, fields: Fields) -> tuple[list[str], str]:
-    """The column names and the delimiter: the one under which the header has the most of our fields."""
-    text = head.decode("utf-8-sig", "replace")
-    if "\0" in text[:100]:
-        raise InputError(f"{uri}: {NOT_UTF8.detail}. {NOT_UTF8.fix}.")
-    headers = {
-        delimiter: [
-            name.strip()
-            for name in next(filter(None, csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)), [])
-        ]
-        for delimiter in DELIMITERS
-    }
+def find_csv_header(uri: str, fields: Fields) -> dict[str, Any]:
+    """The delimiter is the one under which the header has the most of our fields. Their case may differ."""
+    text, ours = read_start(uri), {name.casefold(): name for name in fields.names}
+    rows = {each: csv.reader(io.StringIO(text, newline=""), delimiter=each) for each in DELIMITERS}
+    cells = {each: next(filter(None, rows[each]), []) for each in DELIMITERS}
+    found = {each: {name.strip(' "').casefold() for name in cells[each]} & ours.keys() for each in DELIMITERS}
     usual = "\t" if ".tsv" in storage.name(uri).lower() else ","
-    delimiter = max(DELIMITERS, key=lambda each: (len({*headers[each]} & {*fields.names}), each == usual))
-    if headers[delimiter]:
-        fields.columns_of(uri, headers[delimiter])
-    return headers[delimiter], delimiter
+    delimiter = max(DELIMITERS, key=lambda each: (len(found[each]), each == usual))
+    # A blank after each of the header's delimiters is part of them, and so of no text.
+    has_blanks = len(cells[delimiter]) > 1 and all(name.startswith(" ") for name in cells[delimiter][1:])
+    header = [name.strip().strip('"') if has_blanks else name.strip() for name in cells[delimiter]]
+    header = [own if (own := ours.get(name.casefold(), name)) not in header else name for name in header]
+    if header:
+        if not found[delimiter]:
+            refuse_late_header(uri, list(fields.required) or fields.names[:1])
+        fields.columns_of(uri, header)
+    return {"header": header, "delimiter": delimiter, "has_blanks": has_blanks}
 
 
 def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
@@ -72,7 +71,9 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
                         f"{subset.file.uri}, line {line_in_file(subset, line)}: this may be one quoted row, "
                         "or several with quotes in their text. Set input_format: csv means the first, tsv the second."
                     )
-                if len(cells) == len(header):
+                if len(cells) > 1 and not any(cells):  # as spreadsheets leave them below a table
+                    record = EMPTY_ROW
+                elif len(cells) == len(header):
                     values = [cell or None for cell in cells] if fields.as_written else cells
                     record = fields.check(dict(zip(header, values, strict=True)))
                 else:

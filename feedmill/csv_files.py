@@ -1,0 +1,81 @@
+"""What the jobs that read CSV share: finding the header, following quotes, and cutting between rows."""
+
+import csv
+import re
+from collections.abc import Collection
+from typing import Any
+
+from feedmill import limits, storage
+from feedmill.errors import InputError
+from feedmill.inputs import compression_of
+from feedmill.storage import BLOCK_BYTES, FileInfo
+from feedmill.subsets import Cut, Subset, cut_at, read_head, whole_file
+
+DELIMITERS = ",\t;|"
+CACHED_BYTES = 2**19  # fits the CPU's cache
+MOST_LINES_ABOVE_HEADER = 20
+_REST_OF_QUOTED = re.compile(rb'(?:[^"]++|"")*+"')
+
+csv.field_size_limit(limits.MOST_RECORD_BYTES)
+
+
+def read_start(uri: str) -> str:
+    text = read_head(uri).decode("utf-8-sig", "replace")
+    if "\0" in text[:100]:
+        raise InputError(f"{uri}: the text is not valid UTF-8, or holds NUL bytes. Save the file as UTF-8.")
+    return text
+
+
+def refuse_late_header(uri: str, names: Collection[str]) -> None:
+    """For a file whose first row is not its header."""
+    wanted = {name.casefold() for name in names}
+    for number, line in enumerate(read_start(uri).splitlines()[:MOST_LINES_ABOVE_HEADER], 1):
+        if number > 1 and wanted <= {cell.strip(' "') for cell in re.split(f"[{DELIMITERS}]", line.casefold())}:
+            raise InputError(f"{uri}: its header is on line {number}. Remove the lines above it.")
+
+
+class QuoteTracker:
+    """Follows a CSV file's quotes from line end to line end, as a parser would."""
+
+    def __init__(self, delimiter: str, skips_blank: bool = False, is_quoting: bool = True) -> None:
+        # A quote opens a cell only at the cell's start; elsewhere, as in 5" disk, it is text.
+        ends = re.escape(delimiter.encode()) + rb"\r\n"
+        at_start = rb"(?:(?<![^%s])|(?<=\A\xef\xbb\xbf)%s)" % (ends, rb"|(?<=[%s] )" % ends if skips_blank else b"")
+        self._outside = re.compile(rb'(?:[^"]++|%s"(?:[^"]++|"")*+"|(?!%s)")*+' % (at_start, at_start))
+        self._is_quoting, self._is_inside = is_quoting, False
+
+    def ends_inside(self, lines: bytes) -> bool:
+        if self._is_quoting and b'"' in lines:
+            closing = _REST_OF_QUOTED.match(lines) if self._is_inside else None
+            if closing or not self._is_inside:
+                scanned = self._outside.match(lines, closing.end() if closing else 0)
+                self._is_inside = scanned is not None and scanned.end() < len(lines)
+        return self._is_inside
+
+
+def could_be_several_rows(cells: list[str]) -> bool:
+    """Whether a tab-separated row with a quoted line break would also make sense if its quotes were text."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+
+
+def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: QuoteTracker) -> list[Subset]:
+    """Cut at line ends outside quotes, which takes one pass over the file."""
+    if compression_of(file.uri) or file.size_bytes <= subset_bytes:
+        return whole_file(file, layout)
+    starts, position, has_record = [0], 0, False
+    block_bytes = CACHED_BYTES if storage.is_local(file.uri) else BLOCK_BYTES
+    with storage.open_file(file.uri) as source:
+        while position < file.size_bytes:
+            next_cut = (starts[-1] // subset_bytes + 1) * subset_bytes
+            block = source.read(min(max(next_cut - position - 1, 0), block_bytes))
+            block += (rest := source.readline(limits.MOST_RECORD_BYTES))
+            if len(rest) == limits.MOST_RECORD_BYTES:
+                raise limits.record_too_long(file.uri)
+            if not block:
+                break
+            position += len(block)
+            has_record = has_record or bool(block.strip(b"\xef\xbb\xbf\r\n"))
+            if not quotes.ends_inside(block) and has_record and next_cut <= position < file.size_bytes:
+                starts.append(position)
+    return cut_at(file, Cut.BYTES, starts, layout)
