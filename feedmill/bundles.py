@@ -10,9 +10,8 @@ from typing import Any
 
 from feedmill import progress, storage
 from feedmill.config import Model
-from feedmill.errors import InputError
 from feedmill.hashing import content_hasher, key_of
-from feedmill.inputs import check_unchanged, refuse_undecodable_names
+from feedmill.inputs import check_unchanged, left_unchanged, refuse_undecodable_names
 from feedmill.manifest import InputFile, SubsetCounts
 from feedmill.memos import read_memo, write_memo
 from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
@@ -97,13 +96,8 @@ class BundleWork:
         if done := self.find_done():
             return done
         reader, inputs = BundleReader(self.bundle, {}), list(self.bundle.files.values())
-        with self.stage.writing() as files:
-            try:
-                tally, key = build(reader, files), reader.key(self.stage)
-            except InputError:
-                check_unchanged([file for file in inputs if storage.stat(file.uri)])  # being written is not being bad
-                raise
-            check_unchanged(inputs)
+        with self.stage.writing() as files, left_unchanged(inputs):
+            tally, key = build(reader, files), reader.key(self.stage)
         return DoneBundle(self.bundle, reader.hashes, self.stage.save(key, files, tally), reused=False)
 
 

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from feedmill import storage
@@ -175,3 +176,14 @@ def check_unchanged(files: Sequence[FileInfo]) -> None:
     for file in files:
         if file.uri not in now or now[file.uri].version != file.version:
             raise NotReadyError(f"{file.uri} changed during the run. Run again once it is complete.")
+
+
+@contextmanager
+def left_unchanged(files: Sequence[FileInfo]) -> Iterator[None]:
+    """Around the reading of these files. One that is being rewritten is not a bad file."""
+    try:
+        yield
+    except InputError:
+        check_unchanged([file for file in files if storage.stat(file.uri)])
+        raise
+    check_unchanged(files)

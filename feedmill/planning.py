@@ -12,9 +12,8 @@ from typing import Any
 
 from feedmill import progress, storage
 from feedmill.config import Model
-from feedmill.errors import InputError
 from feedmill.hashing import key_of
-from feedmill.inputs import check_unchanged
+from feedmill.inputs import check_unchanged, left_unchanged
 from feedmill.manifest import InputFile, SubsetCounts
 from feedmill.memos import read_memo, write_memo
 from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
@@ -154,15 +153,8 @@ def complete_subset(stage: Stage, subset: Subset, build: Build, may_reuse: bool)
         progress.advance(subset.size_bytes)
         return done
     reader = SubsetReader(subset)
-    with stage.writing() as files:
-        try:
-            tally = build(reader, files)
-            content_hash = reader.content_hash()
-        except InputError:
-            if storage.stat(subset.file.uri):
-                check_unchanged([subset.file])  # a file that is being rewritten is not a bad file
-            raise
-        # Parquet and Arrow are parsed and hashed in two passes, which must have seen the same bytes.
-        check_unchanged([subset.file])
+    # Parquet and Arrow are parsed and hashed in two passes, which must have seen the same bytes.
+    with stage.writing() as files, left_unchanged([subset.file]):
+        tally, content_hash = build(reader, files), reader.content_hash()
     receipt = stage.save(stage.key(subset.identity(content_hash)), files, tally)
     return Done(subset.model_copy(update={"content_hash": content_hash}), receipt, reused=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Self, TypeVar
 
 from feedmill import locks, progress, storage
@@ -151,8 +150,6 @@ class Publisher:
         for uri in (self.output.page_uri, self.output.manifest_uri) if manifest else ():
             storage.remove(uri)
         storage.remove(self._versions_uri)
-        for folder in sorted({str(parent) for path in paths for parent in PurePath(path).parents[:-1]}, reverse=True):
-            storage.remove_folder_if_empty(self.output.uri(folder))
 
     def _notices(self, before: dict[str, OutputFile], files: list[OutputFile]) -> list[str]:
         # A part lies in a folder, and its name changes with its content.

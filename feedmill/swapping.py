@@ -13,6 +13,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 
 from pydantic import SerializeAsAny
 
@@ -132,6 +133,7 @@ class Swap:
     def take_away(self, paths: list[str]) -> None:
         self._hide_folders(paths)
         self._remove(paths)
+        self._remove_emptied_folders(paths)
         self.clear_staging()
 
     def _carry_out(self, journal: Journal) -> None:
@@ -150,6 +152,7 @@ class Swap:
         for path in sorted(journal.new, key=_pointers_last):
             if not storage.stat(output.uri(path)):
                 self._bring_in(listed[path], journal.new[path])
+        self._remove_emptied_folders(journal.old)
         self._store(output.manifest_uri, journal.manifest, indent=1)
         storage.remove(output.journal_uri)
         self.clear_staging()
@@ -186,6 +189,10 @@ class Swap:
         for path in sorted(set(paths), key=_pointers_last, reverse=True):
             self._check_locks()
             storage.remove(self._output.uri(path))
+
+    def _remove_emptied_folders(self, paths: list[str]) -> None:
+        for folder in sorted({str(parent) for path in paths for parent in PurePath(path).parents[:-1]}, reverse=True):
+            storage.remove_folder_if_empty(self._output.uri(folder))
 
     def _store(self, uri: str, record: Model, indent: int | None = None) -> None:
         text = json.dumps(record.model_dump(mode="json"), indent=indent)

@@ -15,7 +15,7 @@ import numpy as np
 
 from feedmill import storage
 from feedmill.checkpoints.config import Closeness, DiffConfig, Part
-from feedmill.checkpoints.differences import is_close, strict_number
+from feedmill.checkpoints.differences import is_close, strict_number, widened
 from feedmill.checkpoints.dumps import Dump, Step, read_json
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.tables import Array
@@ -130,7 +130,7 @@ def _is_float(array: Array) -> bool:
 
 
 def _health(array: Array) -> dict[str, Any]:
-    values = array.astype(np.float64) if _is_float(array) else np.zeros(0)
+    values = widened(array) if _is_float(array) else np.zeros(0)
     return {
         "shape": list(array.shape),
         "nan": int(np.isnan(values).sum()),
@@ -146,7 +146,7 @@ def _compare(test: Array, golden: Array, closeness: Closeness) -> dict[str, Any]
         return facts
     is_mismatch = weights = np.asarray(test != golden)
     if _is_float(test):
-        test, golden = test.astype(np.float64), golden.astype(np.float64)
+        test, golden = widened(test), widened(golden)
         is_finite, is_mismatch = np.isfinite(test) & np.isfinite(golden), ~is_close(test, golden, closeness)
         gaps = np.abs(np.where(is_finite, test, 0) - np.where(is_finite, golden, 0))
         beyond, weights = (

@@ -18,6 +18,11 @@ WORST_ROWS, SHOWN_COLUMNS = 5, 64
 LEAST_POWER = -50
 
 
+def widened(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):  # damage can make a signalling NaN
+        return values.astype(np.float64)
+
+
 def is_close(test: Array, golden: Array, closeness: Closeness) -> Array:
     """For float64."""
     with np.errstate(all="ignore"):
@@ -69,7 +74,7 @@ class Differences:
     @classmethod
     def of_rows(cls, test: Array, golden: Array, keys: Array, closeness: Closeness) -> "Differences":
         """In float64, so only for the rows that need it."""
-        test, golden = test.astype(np.float64), golden.astype(np.float64)
+        test, golden = widened(test), widened(golden)
         is_finite, is_mismatch = np.isfinite(test) & np.isfinite(golden), ~is_close(test, golden, closeness)
         counts = {
             "elements_unequal": test != golden,

@@ -11,7 +11,7 @@ from feedmill.corpus.indexed import DatasetSummary, IndexBuilder, open_index
 from feedmill.corpus.merge_inputs import SUFFIXES, group_inputs
 from feedmill.errors import InputError, NotReadyError
 from feedmill.hashing import hash_blocks, key_of
-from feedmill.inputs import check_unchanged
+from feedmill.inputs import left_unchanged
 from feedmill.manifest import InputFile, OutputFile, Report, Rows, SubsetCounts, library_versions
 from feedmill.outputs import outputs_near
 from feedmill.publishing import Publisher
@@ -137,8 +137,8 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
     def write(staging: Staging) -> MergeReport:
         progress.begin("Merging", sum(file.size_bytes for file in plan.files))
         digests: dict[str, str] = {}
-        datasets = [_join(plan, name, staging, digests) for name in plan.groups]
-        check_unchanged(plan.files)
+        with left_unchanged(plan.files):
+            datasets = [_join(plan, name, staging, digests) for name in plan.groups]
         documents = sum(dataset.documents for dataset in datasets)
         if not documents:
             raise InputError(f"{plan.config.input[0]}: the datasets hold no document. Check input.")

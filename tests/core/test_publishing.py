@@ -96,6 +96,13 @@ def test_only_our_own_files_are_removed(root):
     assert "Removed c_gone.bin, c_gone.idx" in report.warnings[1]
 
 
+def test_folders_that_held_only_old_files_go_with_them(tmp_path):
+    publish(str(tmp_path), {"a/b/old": b"", "c/d/old": b""})
+    (tmp_path / "c/theirs").touch()
+    publish(str(tmp_path), NEW)
+    assert [path.name for path in tmp_path.glob("[a-c]")] == ["c"]
+
+
 def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
     publish(f"{tmp_path}/out", OLD)
     manifest = tmp_path / "out/c.manifest.json"

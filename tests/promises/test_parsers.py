@@ -101,7 +101,7 @@ def test_a_changed_tfrecord_is_noticed_and_any_payload_can_be_shown(rounds, tmp_
     data = encode_records({"a": np.array([[1, -5, 300]]), "b": np.array([[0.5]], "<f4")}).tobytes()
     for rng in rounds(300, 10_000):
         (path := tmp_path / "a.tfrecord").write_bytes(spoiled := mutate(data, rng))
-        assert bool(records_problem(str(path))) == (spoiled not in (data, b""))
+        assert bool(records_problem(str(path))) == (spoiled != data * (len(spoiled) // len(data)))
         length = struct.pack("<Q", len(payload := mutate(data[12:-4], rng)))
         path.write_bytes(
             b"".join(part + struct.pack("<I", mask_crc(google_crc32c.value(part))) for part in (length, payload))

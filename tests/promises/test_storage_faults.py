@@ -68,7 +68,8 @@ HARMS = {
 
 @pytest.mark.quick("tokenize local", "serving local", on=["local"])
 def test_damaged_or_deleted_work_files(scene, some, rng):
-    hidden = sorted(path for path in scene.old if ".feedmill/" in path)
+    # The packing of parts is an input of the next run, which without it gives the same documents in other parts.
+    hidden = sorted(path for path in scene.old if ".feedmill/" in path and "packing" not in path)
     for harm in some(HARMS.values(), quick=2):
         for harmed in (hidden, rng.sample(hidden, len(hidden) // 3)):
             tree = scene.old | {path: harm(scene.old[path]) for path in harmed}
