@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, TypeVar, cast
@@ -18,7 +18,7 @@ from prefect import Task
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 from prefect.futures import PrefectFuture
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect.states import Crashed
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
 
@@ -54,8 +54,8 @@ def run(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords:
     if not (cluster := _cluster.get()):
         return run_here(task, *arguments, **keywords)
     parameters = inspect.signature(task.fn).bind(*map(Sealed, arguments), **keywords).arguments
-    with _worker_losses_explained():
-        return cast(Result, _submit(cluster, task, dict(parameters)).result())
+    with _worker_losses_explained(), _server_named():
+        return cast(Result, cluster.submit(task, dict(parameters)).result())
 
 
 def _live_only_while(leash: Connection) -> None:
@@ -139,10 +139,11 @@ def _mark_crashed(futures: list[PrefectFuture[Any]]) -> None:
             )
 
 
-def _submit(runner: TaskRunner[Any], task: Task[..., Any], parameters: dict[str, Any]) -> Any:
-    # Workers that were not told our server would each start a temporary one.
-    with temporary_settings({PREFECT_API_URL: str(get_client(sync_client=True).api_url)}):
-        return runner.submit(task, parameters)
+def _server_named() -> AbstractContextManager[object]:
+    """Workers that were not told our server would each start a temporary one."""
+    if get_current_settings().api.url:
+        return nullcontext()  # new settings take Prefect a twentieth of a second
+    return temporary_settings({PREFECT_API_URL: str(get_client(sync_client=True).api_url)})
 
 
 def _submit_all(runner: TaskRunner[Any], task: Task[[Item], Result], items: dict[int, Item]) -> dict[int, Any]:
@@ -150,7 +151,8 @@ def _submit_all(runner: TaskRunner[Any], task: Task[[Item], Result], items: dict
     # Workers inherit the mask, so that Ctrl-C reaches the flow alone, which then stops them in good order.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        return {number: _submit(runner, task, {parameter: item}) for number, item in items.items()}
+        with _server_named():
+            return {number: runner.submit(task, {parameter: item}) for number, item in items.items()}
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -85,6 +85,7 @@ class SubsetTokenizer:
     wants_fast: bool
     check_share: float
     threads: int
+    checks_first_text: bool
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
         with ExitStack() as stack:
@@ -102,7 +103,7 @@ class SubsetTokenizer:
         batches, rejects, counts = Batches(read_rows(reader, handler.fields), handler), RejectLog(files), Counter[str]()
 
         def encode(batch: Batch) -> tuple[Batch, Encoded]:
-            encoder = Encoder(self.tokenizer, engines, self.check_share, batch.is_first)
+            encoder = Encoder(self.tokenizer, engines, self.check_share, batch.is_first and self.checks_first_text)
             try:
                 encoded = handler.encode(batch.samples, encoder) if batch.samples else Encoded({})
             except EngineMismatchError as error:

@@ -49,6 +49,8 @@ SECONDS_PER_MB = {"fastokens": 0.02, "tokenizers": 1.0, "transformers": 1.2}
 FAST_ENGINE_FROM_MB = 4
 # With more, looking into each file would make planning take minutes on S3.
 MOST_FILES_OPENED = 1000
+# With more subsets, `check_share` alone gives a sample, and files of one text would all be encoded twice.
+MOST_FIRST_TEXTS_CHECKED = 1000
 
 
 @dataclass
@@ -205,7 +207,8 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
     )
     execution = choose_execution(config, workload)
     wants_fast = pending_mb >= FAST_ENGINE_FROM_MB * execution.processes
-    build = SubsetTokenizer(handler, tokenizer, wants_fast, config.check_share, execution.threads)
+    checks_first_text = len(pending) <= MOST_FIRST_TEXTS_CHECKED
+    build = SubsetTokenizer(handler, tokenizer, wants_fast, config.check_share, execution.threads, checks_first_text)
     return TokenizePlan(
         config, tokenizer, work, execution, build, inputs.warnings + tokenizer.warnings(), places, parts
     )
