@@ -1,21 +1,17 @@
 """How `feedmill tokenize` grows with its input, its files and its workers, beside gigatoken."""
 
-import argparse
 import shutil
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from measure import FEEDMILL, HERE, Cost, check_same, measure, medians, print_table, workplace
+from measure import FEEDMILL, HERE, Cost, check_same, measure, medians, parse_corpus_and_runs, print_table, workplace
 
 TOKENIZER, LARGE_COPIES, FILE_COUNTS = "openai-community/gpt2", 10, (2000, 20_000)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("--runs", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments = parse_corpus_and_runs(__doc__)
     costs: dict[str, list[Cost]] = defaultdict(list)
     with workplace() as folder:
         ours, theirs, large, text = (

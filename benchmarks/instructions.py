@@ -1,6 +1,5 @@
 """`feedmill tokenize` beside `datasets.map` on instruction rows cut from a text corpus, and packing on its own."""
 
-import argparse
 import json
 import shutil
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute
-from measure import FEEDMILL, HERE, Cost, measure, print_table, workplace
+from measure import FEEDMILL, HERE, Cost, measure, parse_corpus_and_runs, print_table, workplace
 
 from feedmill.corpus.packing import Packs
 from feedmill.workers import usable_cores
@@ -39,10 +38,7 @@ def check_equal(ours: Path, theirs: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("--runs", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments = parse_corpus_and_runs(__doc__)
     costs: dict[str, list[Cost]] = defaultdict(list)
     with workplace() as folder:
         ours, theirs, rows, short_rows = (folder / name for name in ("ours", "theirs", "rows.jsonl", "short.jsonl"))

@@ -1,5 +1,6 @@
 """Timing whole commands side by side."""
 
+import argparse
 import compileall
 import hashlib
 import multiprocessing
@@ -68,6 +69,13 @@ def measure(command: Sequence[object], **environment: str) -> Cost:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()}")
     return Cost(wall_seconds, sum(cpu_seconds.values()), peak_bytes)
+
+
+def parse_corpus_and_runs(description: str | None, runs: int = 3) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--runs", type=int, default=runs)
+    return parser.parse_args()
 
 
 def check_same(*sides: Iterable[Path]) -> None:

@@ -1,12 +1,10 @@
 """What a run costs when there is next to nothing to do, beside a Prefect flow with one task."""
 
-import argparse
 import shutil
 import sys
 from collections import defaultdict
-from pathlib import Path
 
-from measure import FEEDMILL, HERE, Cost, measure, print_table, workplace
+from measure import FEEDMILL, HERE, Cost, measure, parse_corpus_and_runs, print_table, workplace
 
 BARE_FLOW = "from prefect import flow, task\n@task\ndef one(): return 1\n@flow\ndef bare(): return one()\nbare()"
 EXAMPLES, TOKENIZER = HERE.parent / "examples", "tokenizer_model=openai-community/gpt2"
@@ -14,10 +12,7 @@ NO_SERVER = {"PREFECT_API_URL": "", "PREFECT_SERVER_EPHEMERAL_ENABLED": "true"}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("--runs", type=int, default=5)
-    arguments = parser.parse_args()
+    arguments = parse_corpus_and_runs(__doc__, runs=5)
     costs: dict[str, list[Cost]] = defaultdict(list)
     with workplace() as folder:
         out, bare = folder / "out", [sys.executable, "-c", BARE_FLOW]

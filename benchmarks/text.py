@@ -1,13 +1,12 @@
 """`feedmill tokenize` beside datatrove, on a JSON Lines corpus with a `text` field."""
 
-import argparse
 import os
 import shutil
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from measure import FEEDMILL, HERE, Cost, check_same, measure, print_table, workplace
+from measure import FEEDMILL, HERE, Cost, check_same, measure, parse_corpus_and_runs, print_table, workplace
 
 from feedmill.workers import usable_cores
 
@@ -28,10 +27,7 @@ def split_for_datatrove(corpus: Path, folder: Path, parts: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("--runs", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments = parse_corpus_and_runs(__doc__)
     corpus, cores = arguments.corpus.absolute(), usable_cores()
     costs: dict[str, list[Cost]] = defaultdict(list)
     with workplace() as folder:
