@@ -19,9 +19,9 @@ _REST_OF_QUOTED = re.compile(rb'(?:[^"]++|"")*+"')
 csv.field_size_limit(limits.MOST_RECORD_BYTES)
 
 
-def read_start(uri: str) -> str:
+def read_start(uri: str, checked_characters: int = 100) -> str:
     text = read_head(uri).decode("utf-8-sig", "replace")
-    if "\0" in text[:100]:
+    if "\0" in text[:checked_characters]:
         raise InputError(f"{uri}: the text is not valid UTF-8, or holds NUL bytes. Save the file as UTF-8.")
     return text
 

@@ -20,7 +20,7 @@ from feedmill.records.recipe import Recipe
 from feedmill.records.splitting import choose_runs, split_columns
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, SubsetReader, cut_parquet, line_in_file, open_parquet
+from feedmill.subsets import Subset, SubsetReader, cut_parquet, line_in_file
 
 CHUNK_BYTES = 16 * 2**20
 PARQUET_CHUNK_ROWS = 2**16
@@ -43,7 +43,7 @@ def is_parquet(uri: str) -> bool:
 
 def first_rows(uri: str, delimiter: str | None = None) -> dict[str, list[str]]:
     """The first line's cells under each delimiter that it may have."""
-    text = read_start(uri).lstrip("\r\n")
+    text = read_start(uri, checked_characters=1000).lstrip("\r\n")
     readers = {
         each: csv.reader(io.StringIO(text, newline=""), delimiter=each, skipinitialspace=True)
         for each in delimiter or DELIMITERS
@@ -212,8 +212,9 @@ def _column_as_text(array: Any, name: str, is_category: bool, uri: str) -> Any:
         ) from error
 
 
-def _parquet_chunks(subset: Subset, recipe: Recipe) -> Iterator[Chunk]:
-    with open_parquet(subset.file.uri) as parquet:
+def _parquet_chunks(reader: SubsetReader, recipe: Recipe) -> Iterator[Chunk]:
+    subset = reader.subset
+    with reader.parquet() as parquet:
         schema, rows_before = parquet.schema_arrow, 0
         fields = {name: schema.field(at) for name, at in _positions(subset.file.uri, schema.names, recipe).items()}
         for name, column in fields.items():
@@ -235,4 +236,4 @@ def _parquet_chunks(subset: Subset, recipe: Recipe) -> Iterator[Chunk]:
 
 def read_chunks(reader: SubsetReader, recipe: Recipe) -> Iterator[Chunk]:
     is_csv = reader.subset.layout["format"] == "csv"
-    return _csv_chunks(reader) if is_csv else _parquet_chunks(reader.subset, recipe)
+    return _csv_chunks(reader) if is_csv else _parquet_chunks(reader, recipe)

@@ -297,3 +297,18 @@ def test_a_header_below_a_title_is_never_taken_for_a_row(title):
     with pytest.raises(InputError, match="its header is on line 2"):
         records({"a": "categorical", "b": "categorical", "label": "label"}, max_malformed=9)
     assert "its first line is unlike the rest" in cli("recipe", "train.csv").err
+
+
+def test_a_nul_byte_among_the_first_rows_is_refused():
+    table("train.csv", "a,label", *["x,1"] * 100, "\0,1")
+    with pytest.raises(InputError, match="holds NUL bytes"):
+        records({"a": "categorical", "label": "label"})
+
+
+def test_parquet_on_s3_gives_the_records_of_a_local_file(bucket):
+    pq.write_table(pa.table({"a": list(map(str, range(900))), "label": [0, 1] * 450}), "t.parquet", row_group_size=200)
+    with open("t.parquet", "rb") as file:
+        remote = put(f"{bucket}/t.parquet", file.read())
+    columns = {"a": "categorical", "label": "label"}
+    expected = records(columns, train="t.parquet").outputs
+    assert records(columns, train=remote, output="remote", subset_mb=0.001).outputs == expected
