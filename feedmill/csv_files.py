@@ -37,15 +37,15 @@ def refuse_late_header(uri: str, names: Collection[str]) -> None:
 class QuoteTracker:
     """Follows a CSV file's quotes from line end to line end, as a parser would."""
 
-    def __init__(self, delimiter: str, skips_blank: bool = False, is_quoting: bool = True) -> None:
+    def __init__(self, delimiter: str, skips_blank: bool) -> None:
         # A quote opens a cell only at the cell's start; elsewhere, as in 5" disk, it is text.
         ends = re.escape(delimiter.encode()) + rb"\r\n"
         at_start = rb"(?:(?<![^%s])|(?<=\A\xef\xbb\xbf)%s)" % (ends, rb"|(?<=[%s] )" % ends if skips_blank else b"")
         self._outside = re.compile(rb'(?:[^"]++|%s"(?:[^"]++|"")*+"|(?!%s)")*+' % (at_start, at_start))
-        self._is_quoting, self._is_inside = is_quoting, False
+        self._is_inside = False
 
     def ends_inside(self, lines: bytes) -> bool:
-        if self._is_quoting and b'"' in lines:
+        if b'"' in lines:
             closing = _REST_OF_QUOTED.match(lines) if self._is_inside else None
             if closing or not self._is_inside:
                 scanned = self._outside.match(lines, closing.end() if closing else 0)
@@ -59,8 +59,8 @@ def could_be_several_rows(cells: list[str]) -> bool:
     return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
-def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: QuoteTracker) -> list[Subset]:
-    """Cut at line ends outside quotes, which takes one pass over the file."""
+def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: QuoteTracker | None) -> list[Subset]:
+    """Cut at line ends: at any, or at those outside `quotes`, which takes one pass over the file."""
     if compression_of(file.uri) or file.size_bytes <= subset_bytes:
         return whole_file(file, layout)
     starts, position, has_record = [0], 0, False
@@ -68,6 +68,8 @@ def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: Q
     with storage.open_file(file.uri) as source:
         while position < file.size_bytes:
             next_cut = (starts[-1] // subset_bytes + 1) * subset_bytes
+            if has_record and not quotes:
+                position = source.seek(min(next_cut - 1, file.size_bytes))
             block = source.read(min(max(next_cut - position - 1, 0), block_bytes))
             block += (rest := source.readline(limits.MOST_RECORD_BYTES))
             if len(rest) == limits.MOST_RECORD_BYTES:
@@ -76,6 +78,6 @@ def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: Q
                 break
             position += len(block)
             has_record = has_record or bool(block.strip(b"\xef\xbb\xbf\r\n"))
-            if not quotes.ends_inside(block) and has_record and next_cut <= position < file.size_bytes:
+            if not (quotes and quotes.ends_inside(block)) and has_record and next_cut <= position < file.size_bytes:
                 starts.append(position)
     return cut_at(file, Cut.BYTES, starts, layout)

@@ -28,18 +28,19 @@ class NewFile:
     size_bytes: int = 0
     """If it is known beforehand."""
     is_never_absent: bool = False
+    final: tuple[Stage, Receipt, str] | None = None
+    """A work file, by its role, that can be published without passing through us."""
 
     @classmethod
-    def copy_of(cls, stage: Stage, parts: list[tuple[Receipt, str]]) -> "NewFile":
-        """Work files, each named by a receipt and a role, one after the other."""
-
+    def copy_of(cls, stage: Stage, receipt: Receipt, role: str) -> "NewFile":
         def copy(write: Write) -> None:
-            for block in (block for receipt, role in parts for block in stage.read(receipt, role)):
+            for block in stage.read(receipt, role):
                 write(block)
                 progress.advance(len(block))
 
-        files = [receipt.files[role] for receipt, role in parts]
-        return cls(key_of([file.content_hash for file in files]), copy, sum(file.size_bytes for file in files))
+        file = receipt.files[role]
+        final = (stage, receipt, role) if file.is_final else None
+        return cls(key_of(file.content_hash), copy, file.size_bytes, final=final)
 
 
 class _Memo(Model):
@@ -122,8 +123,7 @@ class Publisher:
     def publish_files(self, files: dict[str, NewFile], report: JobReport, config: JobConfig) -> tuple[JobReport, bool]:
         """Write only the files whose keys have changed. Gives the whole report, and whether none had to be written."""
         report = report.model_copy(update={"file_keys": {path: file.key for path, file in files.items()}})
-        if not config.force and (kept := self.unchanged(report.key, Report)):
-            return report.model_copy(update={"outputs": kept.outputs}), True
+        kept = None if config.force else self.unchanged(report.key, Report)
 
         def write(staging: Staging) -> JobReport:
             earlier = None if config.force else self.output.read_manifest()
@@ -132,7 +132,9 @@ class Publisher:
             def stage(path: str) -> None:
                 file = files[path]
                 is_same = earlier and earlier.file_keys.get(path) == file.key and not file.is_never_absent
-                if not (is_same and path in intact and staging.keep(intact[path])):
+                if is_same and path in intact and staging.keep(intact[path]):
+                    return
+                if not (file.final and self._hand_over(staging, path, *file.final)):
                     with staging.create(path, file.is_never_absent) as writer:
                         file.write(writer.write)
 
@@ -140,7 +142,26 @@ class Publisher:
             list(map_in_order(stage, files, config.workers or usable_cores()))
             return report.model_copy(update={"outputs": staging.outputs})
 
-        return self.publish(write), False
+        published = report.model_copy(update={"outputs": kept.outputs}) if kept else self.publish(write)
+        self._renew_versions({path: file.final for path, file in files.items() if file.final})
+        return published, kept is not None
+
+    def _hand_over(self, staging: Staging, path: str, stage: Stage, receipt: Receipt, role: str) -> bool:
+        (source,) = stage.describe([receipt], role)
+        file = OutputFile(path=path, size_bytes=source.size_bytes, sha256=receipt.files[role].content_hash)
+        if storage.is_worth_joining(self.output.uri(path), [source]):
+            staging.join(file, [source])
+            return True
+        # Two outputs never share a file, so that a change to one cannot reach the other.
+        return (
+            storage.is_local(source.uri) and not storage.has_other_names(source.uri) and staging.link(file, source.uri)
+        )
+
+    def _renew_versions(self, finals: dict[str, tuple[Stage, Receipt, str]]) -> None:
+        if storage.is_local(self.output.folder):
+            versions = {info.version for info in storage.stat_many(map(self.output.uri, finals)).values()}
+            for stage, receipt, _ in {final[1].key: final for final in finals.values()}.values():
+                stage.renew_versions(receipt, versions)
 
     def withdraw(self) -> None:
         """Remove what the manifest lists. If that is cut short, doing it again finishes it."""

@@ -5,10 +5,11 @@ A stage keeps its work in one flat folder. Work files have random names, so raci
 stage's recipe and of the content that was read, so a receipt can be absent but never stale.
 """
 
+import hashlib
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
 from typing import IO, Any
@@ -16,7 +17,7 @@ from typing import IO, Any
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import MissingFileError, NotReadyError
-from feedmill.hashing import content_hasher, hash_blocks, key_of
+from feedmill.hashing import Hasher, content_hasher, hash_blocks, key_of
 from feedmill.manifest import FORMAT_VERSION, DamagedRecordError, Rows, parse_stored
 from feedmill.memos import parse_memo, write_memo
 
@@ -30,6 +31,12 @@ class WorkFile(Model):
     content_hash: str
     version: str
     """While storage gives the same version, the file need not be hashed to be trusted for reuse."""
+    is_final: bool = False
+    """Fit to be published as it is: flushed to the disk, and hashed with SHA-256."""
+
+
+def _hasher(is_final: bool) -> Hasher:
+    return hashlib.sha256() if is_final else content_hasher()
 
 
 class Tally(Model):
@@ -53,8 +60,8 @@ class Receipt(Model):
 class WorkFiles:
     """The files that one piece of work writes, by role."""
 
-    def __init__(self, folder: str, stack: ExitStack) -> None:
-        self._folder, self._stack = folder, stack
+    def __init__(self, folder: str, stack: ExitStack, are_final: bool) -> None:
+        self._folder, self._stack, self.are_final = folder, stack, are_final
         self._open: dict[str, ExitStack] = {}
         self.writers: dict[str, storage.Writer] = {}
 
@@ -62,7 +69,8 @@ class WorkFiles:
         if role not in self.writers:
             uri = storage.join(self._folder, f"{uuid.uuid4().hex}.work")
             self._open[role] = self._stack.enter_context(ExitStack())
-            self.writers[role] = self._open[role].enter_context(storage.create(uri, content_hasher()))
+            creating = storage.create(uri, _hasher(self.are_final), self._folder if self.are_final else None)
+            self.writers[role] = self._open[role].enter_context(creating)
         return self.writers[role]
 
     def close(self, role: str) -> None:
@@ -118,13 +126,13 @@ class Stage(Model):
             return False
         return (
             info.version == file.version
-            or hash_blocks(storage.read_blocks(info.uri), content_hasher()) == file.content_hash
+            or hash_blocks(storage.read_blocks(info.uri), _hasher(file.is_final)) == file.content_hash
         )
 
     @contextmanager
-    def writing(self) -> Iterator[WorkFiles]:
+    def writing(self, are_final: bool = False) -> Iterator[WorkFiles]:
         with ExitStack() as stack:
-            yield WorkFiles(self.folder, stack)
+            yield WorkFiles(self.folder, stack, are_final)
 
     def save(self, key: str, written: WorkFiles, tally: Tally) -> Receipt:
         files = {}
@@ -135,6 +143,7 @@ class Stage(Model):
                 size_bytes=writer.size_bytes,
                 content_hash=writer.digest,
                 version=info.version if info else "",
+                is_final=written.are_final,
             )
         receipt = Receipt(key=key, files=files, tally=tally)
         write_memo(self.receipt_uri(key), receipt)
@@ -142,8 +151,8 @@ class Stage(Model):
 
     def read(self, receipt: Receipt, role: str) -> Iterator[bytes]:
         """A work file's blocks. The iteration fails at its end if they are not what the receipt says."""
-        file, hasher = receipt.files[role], content_hasher()
-        uri = storage.join(self.folder, file.name)
+        file = receipt.files[role]
+        uri, hasher = storage.join(self.folder, file.name), _hasher(file.is_final)
         try:
             for block in storage.read_once(uri):
                 hasher.update(block)
@@ -156,13 +165,22 @@ class Stage(Model):
             raise NotReadyError(f"{uri}: this work file is damaged. Run again, and it will be rebuilt.")
 
     def describe(self, receipts: Sequence[Receipt], role: str) -> list[storage.FileInfo]:
-        """For a server that copies these work files. One whose version is not its receipt's is checked first."""
+        """For publishing these work files unread. One whose version is not its receipt's is checked first."""
         uris = [storage.join(self.folder, receipt.files[role].name) for receipt in receipts]
         found = storage.stat_many(uris)
         for uri, receipt in zip(uris, receipts, strict=True):
             if uri not in found or found[uri].version != receipt.files[role].version:
                 sum(map(len, self.read(receipt, role)))
         return [found[uri] for uri in uris]
+
+    def renew_versions(self, receipt: Receipt, known_good: Collection[str]) -> None:
+        """Each link to a local file changes its version, which would have the next run hash it."""
+        files = dict(receipt.files)
+        for role, file in receipt.files.items():
+            if (info := storage.stat(storage.join(self.folder, file.name))) and info.version in known_good:
+                files[role] = file.model_copy(update={"version": info.version})
+        if files != receipt.files:
+            write_memo(self.receipt_uri(receipt.key), receipt.model_copy(update={"files": files}))
 
     def read_bytes(self, receipt: Receipt, role: str) -> bytes:
         return b"".join(self.read(receipt, role))

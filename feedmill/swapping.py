@@ -74,13 +74,20 @@ class Staging:
         """List a file that is in its place already, under a name that no other content ever has."""
         self._finished.append(file)
 
+    def link(self, file: OutputFile, source: str) -> bool:
+        """Make the file a second name of this one, if one local disk has both."""
+        scratch = self._output.scratch_uri(file.path)
+        if not (storage.is_local(source) and storage.is_local(scratch) and storage.link(source, scratch)):
+            return False
+        self._new[file.path] = []
+        self._finished.append(file)
+        return True
+
     def keep(self, file: OutputFile) -> bool:
         """Take over a published file without writing it again, if the storage can. On S3 it stays where it is."""
         if not storage.is_s3(self._output.folder):
-            if not storage.link(self._output.uri(file.path), self._output.scratch_uri(file.path)):
-                return False
-            self._new[file.path] = []
-        self._finished.append(file)
+            return self.link(file, self._output.uri(file.path))
+        self.adopt(file)
         return True
 
     def journal(self, published: Iterable[str], manifest: Report) -> Journal:

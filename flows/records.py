@@ -3,11 +3,20 @@
 from feedmill import progress
 from feedmill.flows.running import in_groups, map_task, mapped_subsets, run, run_here
 from feedmill.flows.showing import job_flow, present
+from feedmill.planning import Done
 from feedmill.records.config import RecordsConfig
+from feedmill.records.plan import ScanPlan
 from feedmill.records.publish import RecordsReport
+from feedmill.records.tables import CutInsideCellError
 from feedmill.rejects import collect_within_limits
 from feedmill.tasks import records as tasks
-from feedmill.tasks.common import claim_output
+from feedmill.tasks.common import claim_output, log
+
+
+def _scan(config: RecordsConfig, follows_quotes: bool) -> tuple[ScanPlan, list[Done]]:
+    scan = run(tasks.plan_subsets, config, follows_quotes)
+    with mapped_subsets(tasks.scan_subset, "Scanning", scan.work, scan.build, scan.execution) as results:
+        return scan, collect_within_limits(scan.work, results, config)
 
 
 @job_flow
@@ -15,9 +24,11 @@ def records(config: RecordsConfig) -> RecordsReport:
     """Turn tables into a feature map and TFRecords, keeping every id that an earlier map gave."""
     config = config.resolved()
     with run_here(claim_output, config.target, "records") as publisher:
-        scan = run(tasks.plan_subsets, config)
-        with mapped_subsets(tasks.scan_subset, "Scanning", scan.work, scan.build, scan.execution) as results:
-            done = collect_within_limits(scan.work, results, config)
+        try:
+            scan, done = _scan(config, follows_quotes=False)
+        except CutInsideCellError as error:
+            log.info("%s Cutting again, this time between its quotes.", error)
+            scan, done = _scan(config, follows_quotes=True)
         plan = run(tasks.build_feature_map, scan, done)
         progress.begin("Encoding", 0)
         groups = [tasks.UnitGroup(plan, units) for units in in_groups(plan.units)]

@@ -12,7 +12,7 @@ from feedmill.tasks.common import SubsetGroup, cached_if, job_task
 
 
 class UnitGroup:
-    """The pieces of one mapped task. Like `SubsetGroup`, it is no dataclass."""
+    """The files of one mapped task. Like `SubsetGroup`, it is no dataclass."""
 
     def __init__(self, plan: WritePlan, units: list[WriteUnit]) -> None:
         self.stage, self.form, self.units = plan.stage, plan.form, units
@@ -21,9 +21,9 @@ class UnitGroup:
 
 
 @job_task()
-def plan_subsets(config: RecordsConfig) -> ScanPlan:
+def plan_subsets(config: RecordsConfig, follows_quotes: bool) -> ScanPlan:
     """Load the recipe, find the tables and cut them into subsets."""
-    plan = plan_scan(config)
+    plan = plan_scan(config, follows_quotes)
     check_output(plan)
     return plan
 
@@ -44,13 +44,13 @@ def build_feature_map(plan: ScanPlan, done: list[Done]) -> WritePlan:
 
 @job_task(run_name="write {group.name}")
 def write_tfrecords(group: UnitGroup) -> list[Written]:
-    """Encode the pieces whose rows or ids have changed."""
+    """Encode the files whose rows or ids have changed."""
     written = [unit.complete(group.stage, group.form, group.threads, group.force) for unit in group.units]
     return cached_if(all(item.reused for item in written), written)
 
 
 @job_task()
 def publish_records(plan: WritePlan, written: list[Written], publisher: Publisher) -> RecordsReport:
-    """Join the pieces and publish the files with their feature map."""
+    """Publish the files with their feature map."""
     report, is_unchanged = publish.publish_records(plan, written, publisher)
     return cached_if(is_unchanged, report)

@@ -13,13 +13,13 @@ from feedmill.records.config import MAP_FILE, SPLITS, SUFFIX, RecordsConfig
 from feedmill.records.mapping import Mapping, build_mapping, earlier_map
 from feedmill.records.recipe import Recipe, load_recipe
 from feedmill.records.scan import StoredChunk, SubsetScanner, stored_chunks
-from feedmill.records.shards import PIECE_VALUES, Format, WriteUnit, cut_into, name_files, plan_units
+from feedmill.records.shards import Format, WriteUnit, cut_into, name_files, plan_units
 from feedmill.records.tables import cut_table
 from feedmill.rejects import MALFORMED, MAX_DROPPED_FROM_ROWS, total_rows
 from feedmill.storage import FileInfo
 from feedmill.workers import Execution, Workload, choose_execution
 
-STAGE_VERSION = 2
+STAGE_VERSION = 3
 """Raise it with any change that makes the same input and settings give other bytes."""
 
 LEFT_OVER = "left_over"
@@ -67,7 +67,7 @@ class Source:
 class PlannedFile:
     path: str
     source: str
-    piece_rows: list[int]
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class WritePlan:
     stage: Stage
     form: Format
     units: list[WriteUnit]
-    """Their pieces, in order, are those of the files."""
+    """In the order of the files."""
     execution: Execution
 
 
@@ -95,7 +95,7 @@ def _find_tables(config: RecordsConfig, locations: list[str]) -> Inputs:
     return Inputs([file for each in found for file in each.files], [text for each in found for text in each.warnings])
 
 
-def plan_scan(config: RecordsConfig) -> ScanPlan:
+def plan_scan(config: RecordsConfig, follows_quotes: bool = False) -> ScanPlan:
     assert config.recipe
     recipe = load_recipe(config.recipe)
     inputs = {"train": _find_tables(config, config.train), "test": _find_tables(config, config.test or [])}
@@ -108,7 +108,7 @@ def plan_scan(config: RecordsConfig) -> ScanPlan:
     work = make_plan(
         stage,
         files,
-        lambda file: cut_table(file, recipe, config.subset_bytes),
+        lambda file: cut_table(file, recipe, config.subset_bytes, follows_quotes),
         [parsing, config.subset_bytes],
         config.force,
     )
@@ -135,7 +135,7 @@ def _account(plan: ScanPlan, done: list[Done], sources: list[Source]) -> Rows:
     return rows
 
 
-def _plan_files(plan: ScanPlan, sources: list[Source], form: Format) -> list[list[PlannedFile]]:
+def _plan_files(plan: ScanPlan, sources: list[Source]) -> list[list[PlannedFile]]:
     """For each source."""
     least, size = plan.config.rows_per_file or plan.recipe.rows_per_file, plan.rows_per_record
     planned = []
@@ -144,9 +144,8 @@ def _plan_files(plan: ScanPlan, sources: list[Source], form: Format) -> list[lis
         file_rows = [cut_into(source.rows, -(-(least or source.rows or 1) // size) * size) for source in members]
         names = name_files([source.uri for source in members], list(map(len, file_rows)), is_numbered=bool(least))
         for source, counts, of_source in zip(members, file_rows, names, strict=True):
-            pieces = [cut_into(rows, form.rows_for(PIECE_VALUES)) for rows in counts]
             planned.append(
-                [PlannedFile(f"{split}/{n}", source.uri, rows) for n, rows in zip(of_source, pieces, strict=True)]
+                [PlannedFile(f"{split}/{name}", source.uri, rows) for name, rows in zip(of_source, counts, strict=True)]
             )
     return planned
 
@@ -199,12 +198,12 @@ def plan_writing(plan: ScanPlan, done: list[Done]) -> WritePlan:
         buckets=[slot.model_dump() for slot in slots if slot.edges is not None],
         padding=[slot.padding_id for slot in slots],
     )
-    files, ids, units = _plan_files(plan, sources, form), iter(mapping.ids), []
+    files, ids, units = _plan_files(plan, sources), iter(mapping.ids), []
     for source, of_source in zip(sources, files, strict=True):
         with_ids = [(chunk, next(ids)) for chunk in source.chunks]
-        units += plan_units(with_ids, [rows for file in of_source for rows in file.piece_rows], config.shuffle)
+        units += plan_units(with_ids, [file.rows for file in of_source], config.shuffle)
     stored = set() if config.force else stage.stored_keys()
-    pending = [sum(unit.piece_rows) for unit in units if unit.key(stage) not in stored]
+    pending = [sum(unit.file_rows) for unit in units if unit.key(stage) not in stored]
     execution = choose_execution(config, Workload.of(len(pending), sum(pending), **WRITE_SECONDS_PER_ROW))
     flat = [file for of_source in files for file in of_source]
     return WritePlan(plan, done, sources, rows, mapping, flat, stage, form, units, execution)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 from feedmill.config import Model
 from feedmill.hashing import key_of
@@ -55,7 +54,7 @@ class RecordsReport(Report):
     gzip: bool
     files: list[RecordFile]
     pieces: SubsetCounts
-    """Like `subsets`, which are scanned, for the pieces of files that are encoded."""
+    """Like `subsets`, which are scanned, for what is encoded: each file, or with `shuffle` all of one input."""
     feature_map: MapReport
     counts: dict[str, int]
 
@@ -92,20 +91,14 @@ def _describe_map(plan: WritePlan) -> MapReport:
 def publish_records(plan: WritePlan, written: list[Written], publisher: Publisher) -> tuple[RecordsReport, bool]:
     """The report, and whether the published files were already the right ones."""
     scan, config, recipe, output = plan.scan, plan.scan.config, plan.scan.recipe, publisher.output
-    all_pieces = ((item.receipt, str(piece)) for item in written for piece in range(len(item.receipt.files)))
-    pieces = {file.path: list(islice(all_pieces, len(file.piece_rows))) for file in plan.files}
     files = [
-        RecordFile(
-            path=file.path,
-            source=file.source,
-            records=sum(file.piece_rows) // scan.rows_per_record,
-            rows=sum(file.piece_rows),
-        )
+        RecordFile(path=file.path, source=file.source, records=file.rows // scan.rows_per_record, rows=file.rows)
         for file in plan.files
     ]
     scanned = key_of([(item.subset.file.uri, item.receipt.key) for item in plan.done], scan.rows_per_record)
-    new_files = {path: NewFile.copy_of(plan.stage, of_file) for path, of_file in pieces.items()}
-    feature_map = NewFile.copy_of(plan.stage, [(plan.mapping.map_receipt, DATA_ROLE)])
+    encoded = ((item.receipt, str(number)) for item in written for number in range(len(item.receipt.files)))
+    new_files = {file.path: NewFile.copy_of(plan.stage, *work) for file, work in zip(files, encoded, strict=True)}
+    feature_map = NewFile.copy_of(plan.stage, plan.mapping.map_receipt, DATA_ROLE)
     new_files[MAP_FILE] = replace(feature_map, is_never_absent=True)
     if plan.rows.dropped:
         new_files[output.rejects_path] = NewFile(scanned, partial(_write_rejects, plan))

@@ -1,7 +1,7 @@
 """Laying rows out as files, and writing them.
 
-An input file's rows are cut into output files, and those into pieces, by row counts alone. So neither depends on
-subsets, and the pieces of a file, each compressed on its own, always join to the same bytes.
+An input file's rows are cut into output files, and those into batches, by row counts alone. So neither depends on
+subsets, and the batches of a file, each compressed on its own, always join to the same bytes.
 """
 
 import gzip
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from feedmill import progress, storage
+from feedmill import storage
 from feedmill.inputs import without_compression
 from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.records.cells import Array
@@ -26,7 +26,6 @@ from feedmill.records.scan import StoredChunk, unpack_arrays
 from feedmill.records.wire import encode_records
 from feedmill.workers import map_in_order
 
-PIECE_VALUES = 2**24
 BATCH_VALUES = 2**20
 GZIP_LEVEL = 1
 
@@ -122,12 +121,12 @@ class Written:
 
 @dataclass(frozen=True)
 class WriteUnit:
-    """Pieces that are written together: one, or with a shuffle all those of an input file."""
+    """Files that are written together: one, or with a shuffle all those of an input file."""
 
     chunks: list[tuple[StoredChunk, Receipt]]
     """Each with the receipt of its ids."""
     skipped_rows: int
-    piece_rows: list[int]
+    file_rows: list[int]
 
     @property
     def name(self) -> str:
@@ -135,7 +134,7 @@ class WriteUnit:
 
     def key(self, stage: Stage) -> str:
         content = [(chunk.receipt.files["rows"].content_hash, ids.key) for chunk, ids in self.chunks]
-        return stage.key(content, self.skipped_rows, self.piece_rows)
+        return stage.key(content, self.skipped_rows, self.file_rows)
 
     def _rows(self, stage: Stage, form: Format) -> Iterator[Array]:
         recipe, slots, skipped = form.recipe, form.layout.slots, self.skipped_rows
@@ -179,25 +178,24 @@ class WriteUnit:
             data = encode_records({feature: rows[feature].reshape(count, -1) for feature in form.recipe.features}).data
             return gzip.compress(data, GZIP_LEVEL, mtime=0) if form.gzip else data
 
-        sizes = [cut_into(rows, form.rows_for(BATCH_VALUES)) for rows in self.piece_rows]
-        pieces = [piece for piece, of_piece in enumerate(sizes) for _ in of_piece]
-        with stage.writing() as files:
+        sizes = [cut_into(rows, form.rows_for(BATCH_VALUES)) for rows in self.file_rows]
+        numbers = [number for number, of_file in enumerate(sizes) for _ in of_file]
+        with stage.writing(are_final=True) as files:
             encoded = map_in_order(
                 encode, self._batches(stage, form, [size for each in sizes for size in each]), threads
             )
-            for data, piece, following in zip(encoded, pieces, [*pieces[1:], None], strict=True):
-                progress.check()
-                files[str(piece)].write(data)
-                if following != piece:
-                    files.close(str(piece))
+            for data, number, following in zip(encoded, numbers, [*numbers[1:], None], strict=True):
+                files[str(number)].write(data)
+                if following != number:
+                    files.close(str(number))
         return stage.save(self.key(stage), files, Tally())
 
 
-def plan_units(chunks: list[tuple[StoredChunk, Receipt]], piece_rows: list[int], is_shuffled: bool) -> list[WriteUnit]:
+def plan_units(chunks: list[tuple[StoredChunk, Receipt]], file_rows: list[int], is_shuffled: bool) -> list[WriteUnit]:
     """For one input file."""
     ends = list(accumulate(chunk.summary.rows for chunk, _ in chunks))
     units, start = [], 0
-    for group in [piece_rows] if is_shuffled and piece_rows else [[rows] for rows in piece_rows]:
+    for group in [file_rows] if is_shuffled and file_rows else [[rows] for rows in file_rows]:
         first, last = bisect_right(ends, start), bisect_right(ends, start + sum(group) - 1)
         units.append(WriteUnit(chunks[first : last + 1], start - (ends[first - 1] if first else 0), group))
         start += sum(group)

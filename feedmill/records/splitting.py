@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from feedmill.records.cells import Array
 
-SEARCHED_AT_ONCE_BYTES = 2**18  # fits the CPU's cache
+SEARCHED_AT_ONCE_BYTES = 2**20  # fits the CPU's cache
 SAMPLE_BYTES = 2**18
 # A run grows while each of its texts comes this often in the sample, on average.
 LEAST_REPEATS = 4

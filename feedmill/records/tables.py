@@ -20,10 +20,14 @@ from feedmill.records.recipe import Recipe
 from feedmill.records.splitting import choose_runs, split_columns
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, SubsetReader, cut_parquet, line_in_file
+from feedmill.subsets import Subset, SubsetReader, cut_parquet, line_in_file, read_head
 
-CHUNK_BYTES = 16 * 2**20
+CHUNK_BYTES = 21_400_000  # a third of a default subset
 PARQUET_CHUNK_ROWS = 2**16
+
+
+class CutInsideCellError(InputError):
+    """A subset ends at a line break within quotes, so its file must be cut anew, with `follows_quotes`."""
 
 
 @dataclass
@@ -84,15 +88,18 @@ def csv_layout(uri: str, recipe: Recipe) -> dict[str, Any]:
     return {"format": "csv", **dialect, "has_header": has_header, "width": width, "positions": positions}
 
 
-def _track_quotes(layout: dict[str, Any]) -> QuoteTracker:
-    return QuoteTracker(layout["delimiter"], skips_blank=True, is_quoting=layout["quoting"] is not False)
+def _track_quotes(layout: dict[str, Any]) -> QuoteTracker | None:
+    return None if layout["quoting"] is False else QuoteTracker(layout["delimiter"], skips_blank=True)
 
 
-def cut_table(file: FileInfo, recipe: Recipe, subset_bytes: int) -> list[Subset]:
+def cut_table(file: FileInfo, recipe: Recipe, subset_bytes: int, follows_quotes: bool) -> list[Subset]:
+    """Few tables have line breaks in their cells. Unless its start shows one, a file is not read just to cut it."""
     if is_parquet(file.uri):
         return cut_parquet(file, subset_bytes, {"format": "parquet", "unit": "row"})
     layout = csv_layout(file.uri, recipe)
-    return cut_csv(file, subset_bytes, layout, _track_quotes(layout))
+    if not follows_quotes and file.size_bytes > subset_bytes and (quotes := _track_quotes(layout)):
+        follows_quotes = any(map(quotes.ends_inside, io.BytesIO(read_head(file.uri))))
+    return cut_csv(file, subset_bytes, layout, _track_quotes(layout) if follows_quotes else None)
 
 
 class _CsvParser:
@@ -107,13 +114,15 @@ class _CsvParser:
 
     def blocks(self, stream: BinaryIO) -> Iterator[bytes]:
         """Each ends at a row's end."""
-        quotes = _track_quotes(self._subset.layout)
+        quotes, file = _track_quotes(self._subset.layout), self._subset.file
         while block := stream.read(CHUNK_BYTES) + stream.readline():
             last, rest = block, bytearray()
-            while quotes.ends_inside(last) and (last := stream.readline()):
+            while quotes and quotes.ends_inside(last) and (last := stream.readline()):
                 rest += last
                 if len(rest) > limits.MOST_RECORD_BYTES:
-                    raise limits.record_too_long(self._subset.file.uri, "Close each quoted cell, or set quoting")
+                    raise limits.record_too_long(file.uri, "Close each quoted cell, or set quoting")
+            if not last and self._subset.end < file.size_bytes:
+                raise CutInsideCellError(f"{file.uri} has a line break in a quoted cell at byte {self._subset.end:,}.")
             yield block + rest if rest else block
 
     def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:

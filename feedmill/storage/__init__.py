@@ -201,7 +201,7 @@ def commit(uri: str, scratch: str, ticket: Ticket) -> None:
 def create(uri: str, hasher: Hasher | None = None, scratch_folder: str | None = None) -> Iterator[Writer]:
     """Write a file that appears whole or not at all."""
     scratch = join(scratch_folder or parent(uri), f"{uuid.uuid4().hex}.part")
-    # The few small files that are written through a scratch folder are the ones that must outlive a power cut.
+    # The files that name a scratch folder are the ones that must outlive a power cut.
     writer = Writer(uri, scratch, hasher, durable=scratch_folder is not None and not is_s3(uri))
     try:
         yield writer
@@ -237,6 +237,11 @@ def link(source: str, target: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def has_other_names(path: str) -> bool:
+    with backend(path):
+        return os.stat(path).st_nlink > 1
 
 
 def rename(source: str, target: str) -> None:

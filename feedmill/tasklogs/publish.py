@@ -69,7 +69,7 @@ def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publ
     with_tasks = [item.receipt for item in done if build.DURATIONS_ROLE in item.receipt.files]
     by_kernel = kernels.summarize(stage.read_bytes(receipt, build.DURATIONS_ROLE) for receipt in with_tasks)
     files = {
-        f"{item.bundle.name}/{role}": NewFile.copy_of(stage, [(item.receipt, role)])
+        f"{item.bundle.name}/{role}": NewFile.copy_of(stage, item.receipt, role)
         for item in done
         for role in (build.DATABASE, build.TASK_TIMES, build.TIMELINE, build.SUSPECTS)
         if role in item.receipt.files

@@ -71,7 +71,6 @@ def test_name_order_is_row_order(paths):
     "settings", [{}, {"gzip": True}, {"shuffle": True, "seed": 5}, {"shuffle": True, "gzip": True}], ids=str
 )
 def test_bytes_depend_on_neither_subsets_nor_workers(settings, monkeypatch):
-    monkeypatch.setattr("feedmill.records.plan.PIECE_VALUES", 50)
     monkeypatch.setattr("feedmill.records.shards.BATCH_VALUES", 20)
     settings |= {"train": [day("a", 0, 100), day("b", 100, 160)], "rows_per_record": 3, "rows_per_file": 40}
     records(COLUMNS, **settings)

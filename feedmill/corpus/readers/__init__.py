@@ -57,7 +57,7 @@ def cut_file(
         layout = table_rows.find_csv_header(file.uri, fields)
         # Tab-separated files are written both with and without quoting.
         quotes = "text" if kind == "tsv" else "unsure" if layout["delimiter"] == "\t" and stated == "auto" else "quote"
-        tracker = QuoteTracker(layout["delimiter"], layout["has_blanks"], is_quoting=kind == "csv")
+        tracker = QuoteTracker(layout["delimiter"], layout["has_blanks"]) if kind == "csv" else None
         return cut_csv(file, subset_bytes, {"format": "csv", "quotes": quotes} | layout, tracker)
     if kind == "text":
         _check_text(file.uri, stated)
