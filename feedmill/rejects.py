@@ -28,7 +28,7 @@ class RowJobConfig(JobConfig):
     subset_mb: Annotated[float, NOT_IN_KEY] = Field(64, gt=0, allow_inf_nan=False)
     """The size of the pieces that input files are cut into, in MB. It never changes the output."""
     keep_subsets: Annotated[bool, NOT_IN_KEY] = True
-    """Keep finished subsets for the next run. This doubles the storage; without it nothing is reused."""
+    """Keep finished subsets for the next run. This can double the storage; without it nothing is reused."""
     max_malformed: Annotated[CountOrShare, NOT_IN_KEY] = 0
     """How many broken records may be skipped: a count such as `10`, or a share such as `0.001` or `0.1%`."""
     max_dropped: Annotated[Share, NOT_IN_KEY] = 0.2

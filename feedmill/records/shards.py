@@ -9,7 +9,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,23 @@ def cut_into(total: int, size: int) -> list[int]:
     return [min(size, total - start) for start in range(0, total, size)]
 
 
+def _read_rows(chunk: StoredChunk, ids_receipt: Receipt, stage: Stage, form: Format) -> Array:
+    recipe, slots, columns = form.recipe, form.layout.slots, chunk.read_rows(form.recipe)[1]
+    ids = dict(zip(recipe.categories, unpack_arrays(stage.read_bytes(ids_receipt, DATA_ROLE)), strict=True))
+    rows = np.empty(chunk.summary.rows, form.row_type)
+    for feature, names in recipe.features.items():
+        values = []
+        for name in names:
+            column = columns[name]
+            if name in ids:  # the code of padding is -1, and so finds the id that is appended
+                column = np.append(ids[name], slots[name].padding_id or 0).astype(rows[feature].dtype).take(column)
+            elif name in slots:
+                column = slots[name].bucket_ids(column)
+            values.append(np.atleast_2d(column.T))
+        rows[feature] = np.concatenate(values).T
+    return rows
+
+
 def _rebatch(blocks: Iterable[Array], sizes: Iterable[int]) -> Iterator[Array]:
     source, rest = iter(blocks), None
     for size in sizes:
@@ -136,29 +153,9 @@ class WriteUnit:
         content = [(chunk.receipt.files["rows"].content_hash, ids.key) for chunk, ids in self.chunks]
         return stage.key(content, self.skipped_rows, self.file_rows)
 
-    def _rows(self, stage: Stage, form: Format) -> Iterator[Array]:
-        recipe, slots, skipped = form.recipe, form.layout.slots, self.skipped_rows
-        for chunk, ids_receipt in self.chunks:
-            columns = chunk.read_rows(recipe)[1]
-            ids = dict(zip(recipe.categories, unpack_arrays(stage.read_bytes(ids_receipt, DATA_ROLE)), strict=True))
-            rows = np.empty(chunk.summary.rows - skipped, form.row_type)
-            for feature, names in recipe.features.items():
-                values = []
-                for name in names:
-                    column = columns[name][skipped:]
-                    if name in ids:  # the code of padding is -1, and so finds the id that is appended
-                        column = (
-                            np.append(ids[name], slots[name].padding_id or 0).astype(rows[feature].dtype).take(column)
-                        )
-                    elif name in slots:
-                        column = slots[name].bucket_ids(column)
-                    values.append(np.atleast_2d(column.T))
-                rows[feature] = np.concatenate(values).T
-            skipped = 0
-            yield rows
-
     def _batches(self, stage: Stage, form: Format, sizes: list[int]) -> Iterator[Array]:
-        batches = _rebatch(self._rows(stage, form), sizes)
+        blocks = (_read_rows(chunk, ids, stage, form) for chunk, ids in self.chunks)
+        batches = _rebatch(chain([next(blocks)[self.skipped_rows :]], blocks), sizes)
         if form.shuffle_seed is None:
             yield from batches
             return
@@ -181,9 +178,8 @@ class WriteUnit:
         sizes = [cut_into(rows, form.rows_for(BATCH_VALUES)) for rows in self.file_rows]
         numbers = [number for number, of_file in enumerate(sizes) for _ in of_file]
         with stage.writing(are_final=True) as files:
-            encoded = map_in_order(
-                encode, self._batches(stage, form, [size for each in sizes for size in each]), threads
-            )
+            batches = self._batches(stage, form, [size for each in sizes for size in each])
+            encoded = map_in_order(encode, batches, threads)
             for data, number, following in zip(encoded, numbers, [*numbers[1:], None], strict=True):
                 files[str(number)].write(data)
                 if following != number:

@@ -156,6 +156,42 @@ def test_a_failed_run_keeps_the_output_and_a_damaged_file_is_repaired():
     assert record_files() == before
 
 
+def test_records_are_stored_once_and_a_rerun_reads_none(monkeypatch):
+    records(COLUMNS, train=day("a", 0, 6))
+    records(COLUMNS, train=["a", day("b", 6, 9)])
+    assert [os.stat(path).st_nlink for path in Path("out/train").iterdir()] == [2, 2]
+    monkeypatch.setattr("feedmill.receipts.hash_blocks", None)
+    assert records(COLUMNS, train=["a", "b"]).pieces.reused == 2
+
+
+def test_two_outputs_never_share_a_file():
+    for night in ("1", "2"):
+        report = records(COLUMNS, train=day("a", 0, 6), output=f"{night}/out", work_dir="work")
+    assert report.pieces.reused == 1
+    assert record_files("1/out") == record_files("2/out")
+    assert not os.path.samefile("1/out/train/a.tfrecord", "2/out/train/a.tfrecord")
+
+
+def test_an_edit_that_keeps_size_and_time_is_repaired():
+    records(COLUMNS, train=day("a", 0, 6))
+    before, status = record_files(), os.stat(path := "out/train/a.tfrecord")
+    settle()
+    with open(path, "r+b") as file:
+        file.write(b"\xff")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert records(COLUMNS, train="a").pieces.reused == 0
+    assert record_files() == before
+
+
+def test_s3_copies_large_records_on_the_server(bucket, s3):
+    records(COLUMNS, train=day("a", 0, 70_000))
+    s3.reset()
+    records(COLUMNS, train="a", output=bucket)
+    assert 0 < s3.fetched_bytes < len(record_files()["train/a.tfrecord"]) / 2
+    assert record_files(bucket) == record_files()
+    assert cli("verify", bucket).status == 0
+
+
 class Killed(BaseException):
     pass
 

@@ -11,9 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from feedmill import storage
 from feedmill.errors import ConfigError, InputError
-from feedmill.records.recipe import load_recipe
+from feedmill.records.recipe import Recipe, load_recipe
 from feedmill.records.splitting import choose_runs, split_columns
+from feedmill.records.tables import cut_table
 from support import CASES, cli
 from support.corpus import read_rejects
 from support.files import put
@@ -191,6 +193,29 @@ def test_quoted_cells_survive_any_cut_and_any_chunk(seed, monkeypatch):
     records({"y": "label", "c": "categorical"}, subset_mb=rng.randint(20, 200) / 10**6)
     assert read() == [[ids("c")[cells[cell]]] for cell in chosen]
     assert read("label") == [[number] for number in range(50)]
+
+
+def test_a_late_line_break_in_a_cell_is_never_taken_for_a_cut(prefect):
+    # Cut at its line break, the rest of the cell would pass for a good row.
+    plain, late = ["1,plain"] * 20_000, '2,"a\n3,b"'
+    records({"y": "label", "c": "categorical"}, train=table("train.csv", *plain, late, "4,z"), output="whole")
+    result = cli("records", "recipe=recipe.yaml", "train=train.csv", "output=out", f"subset_mb={160_004 / 10**6}")
+    assert (result.status, "Cutting again" in result.err) == (0, True)
+    assert list(ids("c")) == ["plain", "a\n3,b", "z"]
+    assert record_files() == record_files("whole")
+
+
+def test_a_table_is_not_read_just_to_cut_it(bucket, s3):
+    uri = table(f"{bucket}/train.csv", *['1,"' + "x" * 995 + '"'] * 20_000)
+    recipe = Recipe.model_validate({"columns": {"y": "label", "c": "categorical"}})
+    cuts, fetched = [], []
+    for follows_quotes in (False, True):
+        s3.reset()
+        cuts.append(cut_table(storage.stat(uri), recipe, 7_000_500, follows_quotes))
+        fetched.append(s3.fetched_bytes)
+    assert cuts[0] == cuts[1]
+    assert [subset.start for subset in cuts[0]] == [0, 7_001_000, 14_001_000]
+    assert fetched[0] < 2 * 10**6 < 20 * 10**6 <= fetched[1]
 
 
 @pytest.mark.parametrize(

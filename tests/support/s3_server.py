@@ -45,6 +45,14 @@ class S3Server:
         """`mishaps` are by the request's number."""
         self.faults.clear(), self.requests.clear(), self.mishaps.clear()
 
+    @property
+    def fetched_bytes(self):
+        """Of the ranges that were asked for since the last reset."""
+        ranges = (
+            each["HTTP_RANGE"].removeprefix("bytes=").split("-") for each in self.requests if "HTTP_RANGE" in each
+        )
+        return sum(int(last) - int(first) + 1 for first, last in ranges)
+
     def let_leases_expire(self, bucket):
         for lease in (each for key, each in objects_in(bucket).items() if key.endswith("lock")):
             lease.last_modified -= datetime.timedelta(minutes=1)
