@@ -134,7 +134,7 @@ class Publisher:
                 is_same = earlier and earlier.file_keys.get(path) == file.key and not file.is_never_absent
                 if is_same and path in intact and staging.keep(intact[path]):
                     return
-                if not (file.final and self._hand_over(staging, path, *file.final)):
+                if not (file.final and staging.take_over(path, *file.final)):
                     with staging.create(path, file.is_never_absent) as writer:
                         file.write(writer.write)
 
@@ -145,17 +145,6 @@ class Publisher:
         published = report.model_copy(update={"outputs": kept.outputs}) if kept else self.publish(write)
         self._renew_versions({path: file.final for path, file in files.items() if file.final})
         return published, kept is not None
-
-    def _hand_over(self, staging: Staging, path: str, stage: Stage, receipt: Receipt, role: str) -> bool:
-        (source,) = stage.describe([receipt], role)
-        file = OutputFile(path=path, size_bytes=source.size_bytes, sha256=receipt.files[role].content_hash)
-        if storage.is_worth_joining(self.output.uri(path), [source]):
-            staging.join(file, [source])
-            return True
-        # Two outputs never share a file, so that a change to one cannot reach the other.
-        return (
-            storage.is_local(source.uri) and not storage.has_other_names(source.uri) and staging.link(file, source.uri)
-        )
 
     def _renew_versions(self, finals: dict[str, tuple[Stage, Receipt, str]]) -> None:
         if storage.is_local(self.output.folder):

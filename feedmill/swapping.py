@@ -22,6 +22,7 @@ from feedmill.config import Model
 from feedmill.errors import FeedmillError, MissingFileError
 from feedmill.manifest import FORMAT_VERSION, OutputFile, RelativePath, Report
 from feedmill.outputs import Output
+from feedmill.receipts import Receipt, Stage
 
 POINTERS = ((".idx",), (".blend.json", ".blend.txt"))
 
@@ -74,7 +75,7 @@ class Staging:
         """List a file that is in its place already, under a name that no other content ever has."""
         self._finished.append(file)
 
-    def link(self, file: OutputFile, source: str) -> bool:
+    def _link(self, file: OutputFile, source: str) -> bool:
         """Make the file a second name of this one, if one local disk has both."""
         scratch = self._output.scratch_uri(file.path)
         if not (storage.is_local(source) and storage.is_local(scratch) and storage.link(source, scratch)):
@@ -83,10 +84,20 @@ class Staging:
         self._finished.append(file)
         return True
 
+    def take_over(self, path: str, stage: Stage, receipt: Receipt, role: str) -> bool:
+        """Make a final work file this file without reading it, if the storage can."""
+        (source,) = stage.describe([receipt], role)
+        file = OutputFile(path=path, size_bytes=source.size_bytes, sha256=receipt.files[role].content_hash)
+        if storage.is_worth_joining(self._output.uri(path), [source]):
+            self.join(file, [source])
+            return True
+        # Two outputs never share a file, so that a change to one cannot reach the other.
+        return storage.is_local(source.uri) and not storage.has_other_names(source.uri) and self._link(file, source.uri)
+
     def keep(self, file: OutputFile) -> bool:
         """Take over a published file without writing it again, if the storage can. On S3 it stays where it is."""
         if not storage.is_s3(self._output.folder):
-            return self.link(file, self._output.uri(file.path))
+            return self._link(file, self._output.uri(file.path))
         self.adopt(file)
         return True
 

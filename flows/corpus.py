@@ -2,6 +2,7 @@
 
 from feedmill import progress
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
+from feedmill.corpus.joining import EarlyJoin
 from feedmill.corpus.merge import MergeReport
 from feedmill.corpus.mixes import collect_parts
 from feedmill.corpus.plan import Corpus, TokenizePlan
@@ -37,9 +38,10 @@ def _tokenize(config: TokenizeConfig, inputs: Corpus, publisher: Publisher) -> T
 
 
 def _merged(plan: TokenizePlan, publisher: Publisher) -> TokenizeReport:
-    with mapped_subsets(tasks.tokenize_subset, "Tokenizing", plan.work, plan.build, plan.execution) as results:
-        done = collect_subsets(plan, results)
-    return run(tasks.merge_indexed, plan, done, publisher)
+    with (early := EarlyJoin(plan)).cleared_afterwards():
+        with mapped_subsets(tasks.tokenize_subset, "Tokenizing", plan.work, plan.build, plan.execution) as results:
+            done = collect_subsets(plan, early.following(results))
+        return run(tasks.merge_indexed, plan, done, publisher)
 
 
 def _in_parts(plan: TokenizePlan, publisher: Publisher) -> TokenizeReport:

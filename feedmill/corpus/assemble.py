@@ -10,6 +10,7 @@ import numpy as np
 
 from feedmill import progress, storage
 from feedmill.corpus.indexed import Array, DatasetSummary, Index, IndexBuilder, spool
+from feedmill.corpus.joining import EarlyJoin
 from feedmill.corpus.keys import IGNORED, PACKS_SUFFIX
 from feedmill.corpus.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
 from feedmill.corpus.plan import TokenizePlan
@@ -84,12 +85,18 @@ class Assembly:
         name = f"{self._stem}_{dataset}"
         with self._index_of(dataset) as index:
             summary = index.summary(name)
-            if self._packs or dataset in self._handler.masks or not self._join_on_server(dataset, f"{name}.bin"):
+            if self._packs or dataset in self._handler.masks or not self._stage_uncopied(dataset, f"{name}.bin"):
                 with self._staging.create(f"{name}.bin") as writer:
                     self._write_tokens(dataset, summary.tokens, writer)
             with self._staging.create(f"{name}.idx") as writer:
                 index.write_to(writer)
         return summary
+
+    def _stage_uncopied(self, dataset: str, path: str) -> bool:
+        early, role = EarlyJoin(self._plan), f"{dataset}.bin"
+        if (joined := early.find(self._done)) and role in joined.files:
+            return self._staging.take_over(path, early.stage, joined, role)
+        return self._join_on_server(dataset, path)
 
     def _join_on_server(self, dataset: str, path: str) -> bool:
         uri, role, receipts = (
