@@ -14,7 +14,6 @@ from feedmill.summaries import Summary
 class Job:
     name: str
     package: str
-    report_module: str = "publish"
     summarizer: str = "summarize"
 
     @property
@@ -36,9 +35,9 @@ class Job:
 
     def summarize(self, report: Report) -> Summary:
         """Also of a report that was read as a plain manifest."""
-        model = resolve_name(f"feedmill.{self.package}.{self.report_module}:{self.name.title()}Report")
+        model = resolve_name(f"feedmill.{self.package}.report:{self.name.title()}Report")
         own = report if isinstance(report, model) else model.model_validate(report.model_dump())
-        summary: Summary = resolve_name(f"feedmill.{self.package}.summary:{self.summarizer}")(own)
+        summary: Summary = resolve_name(f"feedmill.{self.package}.report:{self.summarizer}")(own)
         return summary
 
 
@@ -46,10 +45,10 @@ JOBS = {
     job.name: job
     for job in (
         Job("tokenize", "corpus"),
-        Job("merge", "corpus", "merge", "summarize_merge"),
+        Job("merge", "corpus", "summarize_merge"),
         Job("records", "records"),
         Job("checkpoint", "checkpoints"),
-        Job("tasklogs", "tasklogs", "summary"),
-        Job("serving", "serving", "summary"),
+        Job("tasklogs", "tasklogs"),
+        Job("serving", "serving"),
     )
 }

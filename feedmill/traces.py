@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from feedmill.numeric import Array
 from feedmill.rendering import Column, as_json, decimals, joined, write_rendered
 from feedmill.storage import Write
-
-Array = NDArray[Any]
 
 LARGE_TRACE_BYTES = 2**30
 """About where viewers in a browser give up."""

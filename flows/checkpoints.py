@@ -8,7 +8,8 @@ from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.examination import Work, examine
 from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import Facts, conclude
-from feedmill.checkpoints.publish import CheckpointReport, Outcome, VerdictError, refuse_writing_into_inputs
+from feedmill.checkpoints.plan import Outcome, refuse_writing_into_inputs
+from feedmill.checkpoints.report import CheckpointReport, VerdictError
 from feedmill.checkpoints.survey import Survey
 from feedmill.flows.running import in_groups, map_task, run, run_here
 from feedmill.flows.showing import job_flow, present

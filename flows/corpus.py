@@ -3,10 +3,10 @@
 from feedmill import progress
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.joining import EarlyJoin
-from feedmill.corpus.merge import MergeReport
 from feedmill.corpus.mixes import collect_parts
 from feedmill.corpus.plan import Corpus, TokenizePlan
-from feedmill.corpus.publish import TokenizeReport, collect_subsets
+from feedmill.corpus.publish import collect_subsets
+from feedmill.corpus.report import MergeReport, TokenizeReport
 from feedmill.corpus.tokenizer.encoder import EngineMismatchError
 from feedmill.corpus.tokenizer.resolve import distrust_fast_engine
 from feedmill.flows.running import in_groups, mapped, mapped_subsets, run, run_here

@@ -9,8 +9,7 @@ from prefect.runtime import flow_run
 
 from feedmill import storage
 from feedmill.catalog import JOBS
-from feedmill.checkpoints.publish import CheckpointReport, VerdictError
-from feedmill.checkpoints.summary import summarize
+from feedmill.checkpoints.report import CheckpointReport, VerdictError, summarize
 from feedmill.errors import ExitStatus, FeedmillError
 from feedmill.flows.checkpoints import checkpoint
 from feedmill.flows.showing import failure_shown, rename_run, show

@@ -5,9 +5,9 @@ from feedmill.flows.running import in_groups, map_task, mapped_subsets, run, run
 from feedmill.flows.showing import job_flow, present
 from feedmill.planning import Done
 from feedmill.records.config import RecordsConfig
+from feedmill.records.csv_tables import CutInsideCellError
 from feedmill.records.plan import ScanPlan
-from feedmill.records.publish import RecordsReport
-from feedmill.records.tables import CutInsideCellError
+from feedmill.records.report import RecordsReport
 from feedmill.rejects import collect_within_limits
 from feedmill.tasks import records as tasks
 from feedmill.tasks.common import claim_output, log

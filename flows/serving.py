@@ -4,7 +4,7 @@ from feedmill.flows.running import map_bundles, run, run_here
 from feedmill.flows.showing import job_flow, present
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.load import load_profile
-from feedmill.serving.summary import ServingReport
+from feedmill.serving.report import ServingReport
 from feedmill.tasks import serving as tasks
 from feedmill.tasks.common import claim_output
 

@@ -3,7 +3,7 @@
 from feedmill.flows.running import map_bundles, run, run_here
 from feedmill.flows.showing import job_flow, present
 from feedmill.tasklogs.config import TasklogsConfig
-from feedmill.tasklogs.summary import TasklogsReport
+from feedmill.tasklogs.report import TasklogsReport
 from feedmill.tasks import tasklogs as tasks
 from feedmill.tasks.common import claim_output
 

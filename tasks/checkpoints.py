@@ -4,8 +4,9 @@ from feedmill.checkpoints import publish
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.examination import Work
 from feedmill.checkpoints.judging import Facts
-from feedmill.checkpoints.publish import CheckpointReport, Outcome
+from feedmill.checkpoints.plan import Outcome, complete_work, name_of, stage_of
 from feedmill.checkpoints.readiness import wait_until_ready
+from feedmill.checkpoints.report import CheckpointReport
 from feedmill.checkpoints.survey import Survey, take_survey
 from feedmill.publishing import Publisher
 from feedmill.tasks.common import cached_if, job_task
@@ -15,11 +16,11 @@ class WorkGroup:
     """The work of one mapped task. Like `SubsetGroup`, it is no dataclass."""
 
     def __init__(self, config: CheckpointConfig, work: list[Work], threads: int) -> None:
-        self.stage, self.force, self.work, self.threads = publish.stage_of(config), config.force, work, threads
-        self.name = publish.name_of(work[0])
+        self.stage, self.force, self.work, self.threads = stage_of(config), config.force, work, threads
+        self.name = name_of(work[0])
 
     def complete(self) -> list[Outcome]:
-        outcomes = [publish.complete_work(each, self.stage, self.threads, self.force) for each in self.work]
+        outcomes = [complete_work(each, self.stage, self.threads, self.force) for each in self.work]
         return cached_if(all(outcome.reused for outcome in outcomes), outcomes)
 
 

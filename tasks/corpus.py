@@ -2,10 +2,11 @@
 
 from feedmill.corpus import mixes
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
-from feedmill.corpus.merge import MergePlan, MergeReport, plan_merge, publish_merge
+from feedmill.corpus.merge import MergePlan, plan_merge, publish_merge
 from feedmill.corpus.parts import DonePart, Part, PartMaker
 from feedmill.corpus.plan import Corpus, TokenizePlan, find_inputs, find_tokenizer, plan_tokenizing
-from feedmill.corpus.publish import TokenizeReport, publish_datasets
+from feedmill.corpus.publish import publish_datasets
+from feedmill.corpus.report import MergeReport, TokenizeReport
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.planning import Done
 from feedmill.publishing import Publisher

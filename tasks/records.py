@@ -6,7 +6,7 @@ from feedmill.publishing import Publisher
 from feedmill.records import publish
 from feedmill.records.config import RecordsConfig
 from feedmill.records.plan import ScanPlan, WritePlan, check_output, plan_scan, plan_writing
-from feedmill.records.publish import RecordsReport
+from feedmill.records.report import RecordsReport
 from feedmill.records.shards import WriteUnit, Written
 from feedmill.tasks.common import SubsetGroup, cached_if, job_task
 

@@ -5,7 +5,7 @@ from feedmill.publishing import Publisher
 from feedmill.serving import plan, publish
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.plan import ServingPlan
-from feedmill.serving.summary import ServingReport
+from feedmill.serving.report import ServingReport
 from feedmill.tasks.common import BundleGroup, cached_if, job_task
 
 

@@ -5,7 +5,7 @@ from feedmill.publishing import Publisher
 from feedmill.tasklogs import plan, publish
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.plan import TasklogsPlan
-from feedmill.tasklogs.summary import TasklogsReport
+from feedmill.tasklogs.report import TasklogsReport
 from feedmill.tasks.common import BundleGroup, cached_if, job_task
 
 

@@ -18,8 +18,8 @@ from feedmill.checkpoints.config import Closeness, DiffConfig, Part
 from feedmill.checkpoints.differences import is_close, strict_number, widened
 from feedmill.checkpoints.dumps import Dump, Step, read_json
 from feedmill.checkpoints.findings import Findings
-from feedmill.checkpoints.tables import Array
 from feedmill.errors import first_line, import_extra
+from feedmill.numeric import Array
 from feedmill.storage import FileInfo
 
 Arrays = dict[str, Callable[[], Array]]

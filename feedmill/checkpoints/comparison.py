@@ -14,7 +14,8 @@ import numpy as np
 from feedmill import storage
 from feedmill.checkpoints.config import Closeness
 from feedmill.checkpoints.differences import Differences, exact_sum
-from feedmill.checkpoints.tables import VALUE, Array, Slot, Table
+from feedmill.checkpoints.tables import VALUE, Slot, Table
+from feedmill.numeric import Array
 from feedmill.workers import map_in_order
 
 STEP_BYTES = 2**19  # stays in the CPU's cache

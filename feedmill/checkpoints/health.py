@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from feedmill.checkpoints.differences import exact_sum
-from feedmill.checkpoints.tables import Array, Table
+from feedmill.checkpoints.tables import Table
+from feedmill.numeric import Array
 from feedmill.workers import map_in_order
 
 

@@ -3,16 +3,13 @@
 import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedmill import progress, storage
 from feedmill.errors import NotReadyError
+from feedmill.numeric import Array
 from feedmill.storage import FileInfo
-
-Array = NDArray[Any]
 
 KEY, VALUE = np.dtype("<i8"), np.dtype("<f4")
 BLOCK_BYTES = 4 * 2**20

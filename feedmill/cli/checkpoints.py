@@ -2,7 +2,8 @@
 
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
 from feedmill.checkpoints.findings import EXIT_STATUSES
-from feedmill.checkpoints.summary import SHOWN_FINDINGS, Facts, describe
+from feedmill.checkpoints.judging import Facts
+from feedmill.checkpoints.report import SHOWN_FINDINGS, describe
 from feedmill.cli import terminal
 from feedmill.cli.options import parse_job
 from feedmill.errors import ExitStatus
@@ -30,7 +31,8 @@ def diff(words: list[str]) -> ExitStatus:
 
 def checkpoint(words: list[str]) -> ExitStatus:
     config, arguments = parse_job("checkpoint", CheckpointConfig, words)
-    from feedmill.checkpoints.publish import VerdictError, explain
+    from feedmill.checkpoints.plan import explain
+    from feedmill.checkpoints.report import VerdictError
     from feedmill.cli.jobs import DryRun, print_dry_run, run_flow
 
     if arguments.dry_run:

@@ -9,13 +9,14 @@ from typing import IO
 import numpy as np
 
 from feedmill import progress, storage
-from feedmill.corpus.indexed import Array, DatasetSummary, Index, IndexBuilder, spool
+from feedmill.corpus.indexed import DatasetSummary, Index, IndexBuilder, spool
 from feedmill.corpus.joining import EarlyJoin
 from feedmill.corpus.keys import IGNORED, PACKS_SUFFIX
 from feedmill.corpus.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
 from feedmill.corpus.plan import TokenizePlan
 from feedmill.hashing import hash_blocks
 from feedmill.manifest import OutputFile
+from feedmill.numeric import Array
 from feedmill.planning import Done
 from feedmill.swapping import Staging
 from feedmill.workers import map_in_order

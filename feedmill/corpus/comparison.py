@@ -7,8 +7,9 @@ import numpy as np
 
 from feedmill import storage
 from feedmill.corpus.display import Decode
-from feedmill.corpus.indexed import Array, Index, open_index
+from feedmill.corpus.indexed import Index, open_index
 from feedmill.corpus.keys import IGNORED, LABELS_OF, MASK, group_by_output
+from feedmill.numeric import Array
 
 CONTEXT_TOKENS = 20
 _KEY_IN_NAME = re.compile(r"packed_.+|[^_]+_(document|sentence)$")

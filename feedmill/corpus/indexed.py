@@ -13,11 +13,12 @@ from tempfile import SpooledTemporaryFile
 from typing import IO, Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import InputError
+from feedmill.numeric import Array
 
 MAGIC = b"MMIDIDX\0\0"
 INDEX_HEADER = np.dtype(
@@ -27,8 +28,6 @@ DTYPES = {code: np.dtype(name) for code, name in enumerate(["u1", "i1", "<i2", "
 LENGTH, START, BOUNDARY, MODE = np.dtype("<i4"), np.dtype("<i8"), np.dtype("<i8"), np.dtype("i1")
 BLOCK_ITEMS = 2**19
 SPOOL_BYTES = 8 * 2**20
-
-Array = NDArray[Any]
 
 
 class DamagedDatasetError(InputError):

@@ -9,24 +9,15 @@ from feedmill import progress, storage
 from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.indexed import DatasetSummary, IndexBuilder, open_index
 from feedmill.corpus.merge_inputs import SUFFIXES, group_inputs
+from feedmill.corpus.report import MergeReport
 from feedmill.errors import InputError, NotReadyError
 from feedmill.hashing import hash_blocks, key_of
 from feedmill.inputs import left_unchanged
-from feedmill.manifest import InputFile, OutputFile, Report, Rows, SubsetCounts, library_versions
+from feedmill.manifest import InputFile, OutputFile, Rows, SubsetCounts, library_versions
 from feedmill.outputs import outputs_near
 from feedmill.publishing import Publisher
 from feedmill.storage import FileInfo
 from feedmill.swapping import Staging
-
-
-class MergeReport(Report):
-    """Its subsets are the input datasets, and its rows their documents."""
-
-    datasets: list[DatasetSummary]
-    groups: dict[str, list[str]]
-    """The inputs of each dataset, in order."""
-    tokenizer: dict[str, str] | None
-    """The name and fingerprint of the tokenizer, if a manifest beside an input gives them."""
 
 
 @dataclass(frozen=True)

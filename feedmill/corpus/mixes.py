@@ -8,7 +8,8 @@ from feedmill.corpus.blend import Blend, Member, source_warnings
 from feedmill.corpus.handlers.splitting import SPLITS
 from feedmill.corpus.parts import DonePart, remember_packing, remove_other_parts
 from feedmill.corpus.plan import TokenizePlan
-from feedmill.corpus.publish import TokenizeReport, Written, collect_subsets, draft_report, publish_with
+from feedmill.corpus.publish import Written, collect_subsets, draft_report, publish_with
+from feedmill.corpus.report import TokenizeReport
 from feedmill.hashing import key_of
 from feedmill.planning import Done
 from feedmill.publishing import Publisher

@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from feedmill.config import Model
 from feedmill.corpus.assemble import Assembly
-from feedmill.corpus.blend import SourceReport
 from feedmill.corpus.handlers.base import TOO_LONG
-from feedmill.corpus.indexed import DatasetSummary
-from feedmill.corpus.packing import PackingReport
 from feedmill.corpus.plan import TokenizePlan
+from feedmill.corpus.report import TokenizeReport, TokenizerReport
 from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
 from feedmill.errors import InputError
 from feedmill.hashing import key_of
-from feedmill.manifest import Report, add_counts, library_versions
+from feedmill.manifest import add_counts, library_versions
 from feedmill.planning import Done
 from feedmill.publishing import Publisher
 from feedmill.rejects import REJECTS_ROLE, collect_within_limits, total_rows, write_rejects
@@ -24,30 +21,6 @@ ENGINE_COUNTS = ("fast_texts", "routed_texts", "sampled_texts")
 Written = dict[str, Any]
 """The fields of the report that are known only once the files are written."""
 _OF_THE_FILES = ("outputs", "borrowed", "file_keys", "datasets", "packing", "sources")
-
-
-class TokenizerReport(Model):
-    name: str
-    fingerprint: str
-    vocab_size: int
-    added_tokens: dict[str, int]
-    """The template's stop words that the vocabulary lacked."""
-    engine: str
-    why_not_fast: str | None
-    fast_texts: int
-    routed_texts: int
-    """Texts that the fast engine passed on to the reference."""
-    sampled_texts: int
-    """Texts that both engines encoded, with the same result."""
-
-
-class TokenizeReport(Report):
-    datasets: list[DatasetSummary]
-    tokenizer: TokenizerReport
-    counts: dict[str, int]
-    packing: PackingReport | None = None
-    sources: list[SourceReport] = []
-    """Of a mix."""
 
 
 def collect_subsets(plan: TokenizePlan, results: Iterable[Done]) -> list[Done]:

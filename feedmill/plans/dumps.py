@@ -13,8 +13,9 @@ from typing import Any
 from feedmill import locks, storage
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
 from feedmill.checkpoints.dumps import CHECKPOINT_NAME, MODELS, Dump, Step
-from feedmill.checkpoints.publish import CheckpointReport, VerdictError, refuse_writing_into_inputs
+from feedmill.checkpoints.plan import refuse_writing_into_inputs
 from feedmill.checkpoints.readiness import look_once, wait_until_ready
+from feedmill.checkpoints.report import CheckpointReport, VerdictError
 from feedmill.checkpoints.survey import Survey, take_survey
 from feedmill.config import JobConfig, Text
 from feedmill.errors import BusyError, ConfigError, FeedmillError

@@ -14,7 +14,7 @@ from feedmill.inputs import name_some
 from feedmill.manifest import FORMAT_VERSION, Report, SubsetCounts
 from feedmill.plans.config import Plan
 from feedmill.plans.nights import PIN, Nights
-from feedmill.records.publish import RecordsReport
+from feedmill.records.report import RecordsReport
 from feedmill.summaries import Summary
 
 RunJob = Callable[[str, JobConfig], Report]

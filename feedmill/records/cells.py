@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from feedmill.inputs import name_some
+from feedmill.numeric import Array
 from feedmill.records.recipe import Column
-
-Array = NDArray[Any]
 
 MISSING = ""
 """The key of the missing value."""

@@ -10,7 +10,8 @@ from typing import Any
 from feedmill import storage
 from feedmill.errors import InputError
 from feedmill.records.cells import NUMBER
-from feedmill.records.tables import as_text, first_rows, is_parquet
+from feedmill.records.csv_tables import first_rows
+from feedmill.records.parquet_tables import as_text, is_parquet
 from feedmill.subsets import decompressed, open_parquet
 
 SAMPLE_ROWS = 10_000

@@ -20,7 +20,8 @@ from feedmill.config import Model
 from feedmill.errors import InputError
 from feedmill.latest import follow_latest
 from feedmill.manifest import FORMAT_VERSION, parse_stored
-from feedmill.records.cells import MISSING, Array
+from feedmill.numeric import Array
+from feedmill.records.cells import MISSING
 from feedmill.records.config import MAP_FILE
 
 ENTRIES = pa.schema({"value": pa.large_string(), "id": pa.int64(), "count": pa.int64(), "is_hashed": pa.bool_()})

@@ -6,8 +6,8 @@ from feedmill import storage
 from feedmill.errors import InputError, NotReadyError, import_extra
 from feedmill.latest import follow_latest
 from feedmill.records.config import output_at
-from feedmill.records.publish import RecordsReport
 from feedmill.records.reading import read_payloads
+from feedmill.records.report import RecordsReport
 
 ROWS_PARSED_AT_ONCE = 1024
 

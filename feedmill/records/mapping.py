@@ -15,14 +15,14 @@ import pyarrow as pa
 from feedmill import locks, progress, storage
 from feedmill.errors import ConfigError, InputError
 from feedmill.hashing import content_hasher, hash_blocks
+from feedmill.numeric import Array
 from feedmill.outputs import HIDDEN_FOLDER
 from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.records import numbering
-from feedmill.records.cells import Array
+from feedmill.records.chunks import StoredChunk, pack_arrays
 from feedmill.records.config import MAP_FILE, RecordsConfig
 from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, locate, places_in
 from feedmill.records.recipe import Recipe
-from feedmill.records.scan import StoredChunk, pack_arrays
 
 Mode = Literal["fit", "extend", "frozen"]
 DATA_ROLE = "data"

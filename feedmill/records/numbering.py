@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 
 from feedmill import progress
 from feedmill.errors import ConfigError, InputError
-from feedmill.records.cells import MISSING, Array
+from feedmill.numeric import Array
+from feedmill.records.cells import MISSING
+from feedmill.records.chunks import StoredChunk
 from feedmill.records.feature_map import ENTRIES, NO_ID, FeatureMap, Layout, Slot, hash_into, places_in
 from feedmill.records.recipe import Column, Recipe
-from feedmill.records.scan import StoredChunk
 
 LEAST_KEYS_AT_ONCE = 2**20
 # With max_ids, this share of it, within these bounds, is kept back for the values that come too late.

@@ -9,14 +9,18 @@ from feedmill.inputs import Inputs, estimate_mb, find_files, name_some, warn_of_
 from feedmill.manifest import Rows
 from feedmill.planning import Done, Plan, make_plan
 from feedmill.receipts import Stage
+from feedmill.records.chunks import StoredChunk, stored_chunks
 from feedmill.records.config import MAP_FILE, SPLITS, SUFFIX, RecordsConfig
+from feedmill.records.csv_tables import cut_rows
 from feedmill.records.mapping import Mapping, build_mapping, earlier_map
+from feedmill.records.naming import name_files
+from feedmill.records.parquet_tables import is_parquet
 from feedmill.records.recipe import Recipe, load_recipe
-from feedmill.records.scan import StoredChunk, SubsetScanner, stored_chunks
-from feedmill.records.shards import Format, WriteUnit, cut_into, name_files, plan_units
-from feedmill.records.tables import cut_table
+from feedmill.records.scan import SubsetScanner
+from feedmill.records.shards import Format, WriteUnit, cut_into, plan_units
 from feedmill.rejects import MALFORMED, MAX_DROPPED_FROM_ROWS, total_rows
 from feedmill.storage import FileInfo
+from feedmill.subsets import Subset, cut_parquet
 from feedmill.workers import Execution, Workload, choose_execution
 
 STAGE_VERSION = 3
@@ -105,13 +109,13 @@ def plan_scan(config: RecordsConfig, follows_quotes: bool = False) -> ScanPlan:
         folder=storage.join(config.target.work_folder, "subsets"),
         recipe={"stage": f"scan {STAGE_VERSION}", "recipe": parsing},
     )
-    work = make_plan(
-        stage,
-        files,
-        lambda file: cut_table(file, recipe, config.subset_bytes, follows_quotes),
-        [parsing, config.subset_bytes],
-        config.force,
-    )
+
+    def cut(file: FileInfo) -> list[Subset]:
+        if is_parquet(file.uri):
+            return cut_parquet(file, config.subset_bytes, {"format": "parquet", "unit": "row"})
+        return cut_rows(file, recipe, config.subset_bytes, follows_quotes)
+
+    work = make_plan(stage, files, cut, [parsing, config.subset_bytes], config.force)
     pending_mb = estimate_mb((subset.file.uri, subset.size_bytes) for subset in work.pending())
     execution = choose_execution(config, Workload.of(len(work.pending()), pending_mb, **SCAN_SECONDS_PER_MB))
     splits = [split for split in SPLITS for _ in inputs[split].files]

@@ -4,59 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from feedmill.config import Model
 from feedmill.hashing import key_of
-from feedmill.manifest import Report, SubsetCounts, add_counts, library_versions
+from feedmill.manifest import SubsetCounts, add_counts, library_versions
 from feedmill.publishing import NewFile, Publisher
 from feedmill.records.config import MAP_FILE
-from feedmill.records.mapping import DATA_ROLE, Mode
+from feedmill.records.mapping import DATA_ROLE
 from feedmill.records.plan import LEFT_OVER, WritePlan
+from feedmill.records.report import Feature, MapReport, RecordFile, RecordsReport, SlotReport
 from feedmill.records.shards import Written, feature_widths
 from feedmill.rejects import Reject, write_reject, write_rejects
 from feedmill.storage import Write
-
-
-class Feature(Model):
-    dtype: str
-    width: int
-    """Values for each row."""
-    columns: list[str]
-
-
-class RecordFile(Model):
-    path: str
-    source: str
-    records: int
-    rows: int
-
-
-class SlotReport(Model):
-    column: str
-    offset: int
-    size: int
-    values: int
-    new_ids: int = 0
-
-
-class MapReport(Model):
-    path: str = MAP_FILE
-    mode: Mode
-    table_size: int
-    """The rows that the embedding table must now have."""
-    new_ids: int
-    slots: list[SlotReport]
-    cells_without_own_id: dict[str, int]
-
-
-class RecordsReport(Report):
-    features: dict[str, Feature]
-    rows_per_record: int
-    gzip: bool
-    files: list[RecordFile]
-    pieces: SubsetCounts
-    """Like `subsets`, which are scanned, for what is encoded: each file, or with `shuffle` all of one input."""
-    feature_map: MapReport
-    counts: dict[str, int]
 
 
 def _left_over_lines(plan: WritePlan) -> Iterator[tuple[str, int]]:

@@ -1,10 +1,5 @@
-"""Scanning one subset: the only time that its text is parsed.
+"""Scanning one subset: the only time that its text is parsed."""
 
-Each chunk of rows gives two work files. `keys.N` lists the distinct values of every categorical column, in the
-order of their first appearance, with counts. `rows.N` holds the numbers, and for categories the places in that list.
-"""
-
-import io
 import json
 from collections import Counter
 from dataclasses import dataclass
@@ -14,41 +9,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill.config import Model
-from feedmill.planning import Done
-from feedmill.receipts import Receipt, Stage, Tally, WorkFiles
-from feedmill.records.cells import PADDING, Array, Converted, convert
+from feedmill.numeric import Array
+from feedmill.receipts import Tally, WorkFiles
+from feedmill.records.cells import PADDING, Converted, convert
+from feedmill.records.chunks import (
+    SUMMARY_ROLE,
+    ChunkSummary,
+    pack_arrays,
+    pack_tables,
+)
+from feedmill.records.csv_tables import csv_chunks
+from feedmill.records.parquet_tables import parquet_chunks
 from feedmill.records.recipe import Recipe
-from feedmill.records.tables import Chunk, read_chunks
+from feedmill.records.tables import Chunk
 from feedmill.rejects import EMPTY_ROW, MALFORMED, Reject, RejectLog
 from feedmill.subsets import SubsetReader
 from feedmill.workers import map_in_order
 
 REPEATED_HEADER = Reject(MALFORMED, "this row repeats the header")
-SUMMARY_ROLE = "chunks"
-WORD_BYTES = 8
-
-
-class ChunkSummary(Model):
-    rows: int
-    ranges: dict[str, tuple[float, float]]
-    """The least and greatest value that is present, for each column with buckets."""
-
-
-def pack_arrays(arrays: list[Array]) -> bytes:
-    """A line with their types and shapes, then their bytes, each padded to whole words. `np.load` is far slower."""
-    header = json.dumps([(array.dtype.str, array.shape) for array in arrays]).encode() + b"\n"
-    parts = [np.frombuffer(header, np.uint8), *(array.ravel() for array in arrays)]
-    return b"".join(piece for part in parts for piece in (part.data, bytes(-part.nbytes % WORD_BYTES)))
-
-
-def unpack_arrays(data: bytes) -> list[Array]:
-    end, arrays = data.index(b"\n") + 1, list[Array]()
-    for dtype, shape in json.loads(data[:end]):
-        start = end + -end % WORD_BYTES
-        arrays.append(np.ndarray(shape, dtype, data, start))
-        end = start + arrays[-1].nbytes
-    return arrays
 
 
 def _header_rows(columns: dict[str, Converted]) -> list[int]:
@@ -130,11 +108,12 @@ class SubsetScanner:
                 counts["truncated_cells"] += int(converted.truncated[is_kept].sum())
             arrays.append(_narrowed(values) if used[name].role == "label" else values)
         summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges)
-        return _Scanned(chunk, summary, pack_arrays(arrays), _pack_tables(key_tables), counts)
+        return _Scanned(chunk, summary, pack_arrays(arrays), pack_tables(key_tables), counts)
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
         rejects, summaries, counts, lines, read = RejectLog(files), list[Any](), Counter[str](), 0, 0
-        for scanned in map_in_order(self._scan, read_chunks(reader, self.recipe), self.threads):
+        chunks = csv_chunks(reader) if reader.subset.layout["format"] == "csv" else parquet_chunks(reader, self.recipe)
+        for scanned in map_in_order(self._scan, chunks, self.threads):
             rejects.add(scanned.chunk.rejects)
             counts.update(scanned.counts)
             lines, read = scanned.chunk.last_line, read + scanned.summary.rows + len(scanned.chunk.rejects)
@@ -144,43 +123,3 @@ class SubsetScanner:
                 summaries.append(scanned.summary.model_dump())
         files.put(SUMMARY_ROLE, json.dumps(summaries).encode())
         return Tally(rows=rejects.rows(read), lines=lines, counts=+counts)
-
-
-def _pack_tables(tables: list[Any]) -> bytes:
-    sink = io.BytesIO()
-    with pa.ipc.new_stream(sink, pa.schema({"key": pa.large_string(), "count": pa.int64()})) as writer:
-        for table in tables:
-            writer.write_batch(table)
-    return sink.getvalue()
-
-
-@dataclass(frozen=True)
-class StoredChunk:
-    """A scanned chunk, with no more of its receipt than it needs, so that it is cheap to send to a worker."""
-
-    stage: Stage
-    receipt: Receipt
-    summary: ChunkSummary
-    source: str
-    lines_before: int
-
-    def read_keys(self) -> list[Any]:
-        """For each categorical column, a table of `key` and `count`."""
-        return list(pa.ipc.open_stream(self.stage.read_bytes(self.receipt, "keys")))
-
-    def read_rows(self, recipe: Recipe) -> tuple[Array, dict[str, Array]]:
-        """Each row's line in its file, and the columns."""
-        lines, *columns = unpack_arrays(self.stage.read_bytes(self.receipt, "rows"))
-        return lines.astype(np.int64) + self.lines_before, dict(zip(recipe.used, columns, strict=True))
-
-
-def stored_chunks(stage: Stage, done: list[Done]) -> list[StoredChunk]:
-    """Of one input file's subsets."""
-    chunks, lines_before = [], 0
-    for item in done:
-        for number, summary in enumerate(json.loads(stage.read_bytes(item.receipt, SUMMARY_ROLE))):
-            files = {role: item.receipt.files[f"{role}.{number}"] for role in ("rows", "keys")}
-            receipt = Receipt(key=item.receipt.key, files=files, tally=Tally())
-            chunks.append(StoredChunk(stage, receipt, ChunkSummary(**summary), item.subset.file.uri, lines_before))
-        lines_before += item.receipt.tally.lines
-    return chunks

@@ -5,7 +5,6 @@ subsets, and the batches of a file, each compressed on its own, always join to t
 """
 
 import gzip
-import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,14 +14,12 @@ from typing import Any
 import numpy as np
 
 from feedmill import storage
-from feedmill.inputs import without_compression
+from feedmill.numeric import Array
 from feedmill.receipts import Receipt, Stage, Tally
-from feedmill.records.cells import Array
-from feedmill.records.config import SUFFIX
+from feedmill.records.chunks import StoredChunk, unpack_arrays
 from feedmill.records.feature_map import Layout
 from feedmill.records.mapping import DATA_ROLE
 from feedmill.records.recipe import Recipe
-from feedmill.records.scan import StoredChunk, unpack_arrays
 from feedmill.records.wire import encode_records
 from feedmill.workers import map_in_order
 
@@ -62,31 +59,6 @@ class Format:
         return (
             max(1, values // sum(feature_widths(self.recipe).values()) // self.rows_per_record) * self.rows_per_record
         )
-
-
-def name_files(sources: list[str], part_counts: list[int], is_numbered: bool) -> list[list[str]]:
-    """Names that sort as the rows go. Where they can, they are the inputs' own, which a new input does not move."""
-    paths = list(map(without_compression, sources))
-    shared = len(os.path.commonprefix(paths).rpartition("/")[0]) + 1
-    bases = list(map(storage.name, paths))
-
-    def names(stems: list[str]) -> list[list[str]]:
-        return [
-            [
-                f"{stem.lstrip('.')}.{part:05}{SUFFIX}" if is_numbered else stem.lstrip(".") + SUFFIX
-                for part in range(count)
-            ]
-            for stem, count in zip(stems, part_counts, strict=True)
-        ]
-
-    for stems in (bases, [path[shared:].replace("/", "_") for path in paths]):
-        if all(one < other for one, other in pairwise(name for of_file in names(stems) for name in of_file)):
-            return names(stems)
-    digits, part_digits = max(5, len(str(len(bases)))), max(5, len(str(max(part_counts))))
-    return [
-        [f"{number:0{digits}}.{part:0{part_digits}}.{base}{SUFFIX}" for part in range(count)]
-        for number, (base, count) in enumerate(zip(bases, part_counts, strict=True))
-    ]
 
 
 def cut_into(total: int, size: int) -> list[int]:

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from feedmill import progress, storage
+from feedmill.numeric import Array
 from feedmill.rendering import batches
-
-Array = NDArray[Any]
 
 
 def write_chunks(chunks: Iterable[Any], write: storage.Write) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedmill.serving.chunks import Array, Chunks
+from feedmill.numeric import Array
+from feedmill.serving.chunks import Chunks
 from feedmill.serving.ids import ids_in, unify_ids
 from feedmill.serving.links import resolve_links
 from feedmill.serving.load import ProfileFacts

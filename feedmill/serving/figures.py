@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from feedmill.config import Model
-from feedmill.serving.chunks import Array
+from feedmill.numeric import Array
 from feedmill.serving.events import Events
 from feedmill.serving.kvcache import USAGE, CacheSamples
 from feedmill.serving.requests import Requests

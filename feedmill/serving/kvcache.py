@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feedmill.numeric import Array
 from feedmill.rendering import batches, write_csv
 from feedmill.serving.cells import dates
-from feedmill.serving.chunks import Array
 from feedmill.serving.events import Events, with_values
 from feedmill.serving.vocabulary import CACHE_HIT, KV_DOMAINS
 from feedmill.storage import Write

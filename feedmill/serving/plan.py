@@ -10,7 +10,7 @@ from feedmill.receipts import Stage
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.figures import Figures
 from feedmill.serving.folders import find_profiles
-from feedmill.serving.summary import ServingReport
+from feedmill.serving.report import ServingReport
 from feedmill.workers import Execution, Workload, choose_execution
 
 STAGE_VERSION = 1

@@ -19,9 +19,9 @@ from feedmill.serving.folders import is_exported, prof_id
 from feedmill.serving.kvcache import CacheSamples, sample_cache, write_cache
 from feedmill.serving.load import EVENTS_ROLE, FACTS_ROLE, TRACES_ROLE, ProfileFacts
 from feedmill.serving.plan import ServingPlan
+from feedmill.serving.report import ServingReport, find_slowdowns
 from feedmill.serving.requests import Requests, measure_requests, write_id_map, write_requests
 from feedmill.serving.steps import write_batches, write_forwards
-from feedmill.serving.summary import ServingReport, find_slowdowns
 from feedmill.serving.timeline import chosen_requests, write_timeline
 from feedmill.summaries import count
 

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from feedmill.errors import InputError
+from feedmill.numeric import Array
 from feedmill.rendering import batches, write_csv
 from feedmill.serving import vocabulary as names
 from feedmill.serving.cells import dates, milliseconds
-from feedmill.serving.chunks import Array
 from feedmill.serving.events import Events
 from feedmill.storage import Write
 

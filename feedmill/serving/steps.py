@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feedmill.numeric import Array
 from feedmill.rendering import batches, write_csv
 from feedmill.serving import vocabulary as names
 from feedmill.serving.cells import BatchLists, dates, milliseconds
-from feedmill.serving.chunks import Array
 from feedmill.serving.events import Events
 from feedmill.serving.kvcache import CacheSamples
 from feedmill.storage import Write

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from feedmill import traces
 from feedmill.config import nearest
 from feedmill.errors import ConfigError
+from feedmill.numeric import Array
 from feedmill.rendering import batches, joined
 from feedmill.serving.cells import BatchLists, after_a_field
-from feedmill.serving.chunks import Array
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.events import Events
 from feedmill.serving.kvcache import CacheSamples

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from feedmill import progress
+from feedmill.numeric import Array
 from feedmill.rendering import batches
 from feedmill.tasklogs import platforms
-from feedmill.tasklogs.device import Array
 from feedmill.tasklogs.pairing import Log, Matched
 from feedmill.tasklogs.slices import Columns, join_columns
 

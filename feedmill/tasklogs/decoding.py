@@ -7,8 +7,9 @@ import numpy as np
 from feedmill.bundles import BundleReader
 from feedmill.config import Model
 from feedmill.errors import InputError
+from feedmill.numeric import Array
 from feedmill.tasklogs import platforms
-from feedmill.tasklogs.device import Array, Device
+from feedmill.tasklogs.device import Device
 from feedmill.tasklogs.folders import SLICES, slices_of
 from feedmill.tasklogs.platforms import FUNCTION, MAGIC, MAGIC_VALUE, Bits, Kind
 from feedmill.tasklogs.slices import Columns, GrowingColumns, RecordReader

@@ -3,19 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedmill.ascend_clocks import LATEST_NS, SECOND_NS, InfoFile, to_ns
 from feedmill.bundles import BundleReader
 from feedmill.errors import InputError
+from feedmill.numeric import Array
 from feedmill.rendering import batches
 from feedmill.tasklogs.folders import info_file
 from feedmill.tasklogs.platforms import PLATFORMS, Platform
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from feedmill.config import Model
+from feedmill.numeric import Array
 from feedmill.tasklogs.decoding import Counts
-from feedmill.tasklogs.device import Array
 from feedmill.tasklogs.lines import name_kernels
 from feedmill.tasklogs.pairing import Log
 from feedmill.tasklogs.platforms import TASK, WAITING_TYPES

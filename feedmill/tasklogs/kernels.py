@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from feedmill.config import Model
+from feedmill.numeric import Array
 from feedmill.rendering import decimals, write_csv
 from feedmill.storage import Write
-from feedmill.tasklogs.device import Array
 from feedmill.tasklogs.lines import Lines
 from feedmill.traces import by_track
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from feedmill import progress
+from feedmill.numeric import Array
 from feedmill.rendering import batches, decimals, write_csv
 from feedmill.storage import Write
-from feedmill.tasklogs.device import Array
 from feedmill.tasklogs.host import NO_NAME
 from feedmill.tasklogs.pairing import Log
 from feedmill.tasklogs.platforms import SUBTASK, SUBTASK_TYPES, TASK

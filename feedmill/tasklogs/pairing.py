@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedmill.bundles import BundleReader
+from feedmill.numeric import Array
 from feedmill.rendering import batches
 from feedmill.tasklogs.decoding import Counts, decode
-from feedmill.tasklogs.device import Array, Device, read_device
+from feedmill.tasklogs.device import Device, read_device
 from feedmill.tasklogs.host import Host, read_host
 from feedmill.tasklogs.platforms import Kind
 from feedmill.tasklogs.slices import Columns

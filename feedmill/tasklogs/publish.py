@@ -17,7 +17,7 @@ from feedmill.summaries import count
 from feedmill.tasklogs import build, kernels
 from feedmill.tasklogs.facts import DeviceFacts
 from feedmill.tasklogs.plan import TasklogsPlan
-from feedmill.tasklogs.summary import DeviceReport, TasklogsReport
+from feedmill.tasklogs.report import DeviceReport, TasklogsReport
 
 KERNEL_SUMMARY, STREAM_SUMMARY = "kernel_summary.csv", "stream_summary.csv"
 REPORTED_KERNELS = 20

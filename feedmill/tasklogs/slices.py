@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedmill.bundles import BundleReader
-from feedmill.tasklogs.device import Array
+from feedmill.numeric import Array
 
 Columns = dict[str, Array]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from feedmill.numeric import Array
 from feedmill.rendering import batches
-from feedmill.tasklogs.device import Array
 
 HALF = np.uint64(32)
 

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from feedmill import progress, traces
+from feedmill.numeric import Array
 from feedmill.rendering import batches
 from feedmill.storage import Write
 from feedmill.tasklogs.config import TasklogsConfig
-from feedmill.tasklogs.device import Array
 from feedmill.tasklogs.lines import Lines, title_of
 from feedmill.tasklogs.pairing import Log
 from feedmill.tasklogs.platforms import BLOCK, CORE_TYPES

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from feedmill import locks
-from feedmill.checkpoints.publish import VerdictError
+from feedmill.checkpoints.report import VerdictError
 from feedmill.errors import ConfigError, FeedmillError
 from support import settle
 from support.checkpoints import write_table

@@ -50,7 +50,7 @@ def test_a_record_without_an_end(name, start, middle, message):
 @pytest.mark.parametrize("subset_mb", [64, 0.0001])
 def test_a_row_of_a_table_without_an_end(rest, subset_mb, monkeypatch):
     monkeypatch.setattr(limits, "MOST_RECORD_BYTES", 1000)
-    monkeypatch.setattr("feedmill.records.tables.CHUNK_BYTES", 10)
+    monkeypatch.setattr("feedmill.records.csv_tables.CHUNK_BYTES", 10)
     put("train.csv", b"x,y\na,1\n" + rest * 300)
     with pytest.raises(InputError, match=r"train\.csv: a record is longer than the limit"):
         records({"x": "categorical", "y": "label"}, subset_mb=subset_mb)

@@ -13,9 +13,9 @@ import pytest
 
 from feedmill import storage
 from feedmill.errors import ConfigError, InputError
+from feedmill.records.csv_tables import cut_rows
 from feedmill.records.recipe import Recipe, load_recipe
 from feedmill.records.splitting import choose_runs, split_columns
-from feedmill.records.tables import cut_table
 from support import CASES, cli
 from support.corpus import read_rejects
 from support.files import put
@@ -186,7 +186,7 @@ def test_several_values_are_padded_and_never_cut_unasked():
 @pytest.mark.parametrize("seed", range(6))
 def test_quoted_cells_survive_any_cut_and_any_chunk(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr("feedmill.records.tables.CHUNK_BYTES", rng.randint(1, 60))
+    monkeypatch.setattr("feedmill.records.csv_tables.CHUNK_BYTES", rng.randint(1, 60))
     cells = {'5" disk': '5" disk', '"a,\n""b"""': 'a,\n"b"', ' "x\r\n,y"': "x\r\n,y", '"q"': "q", "plain": "plain"}
     chosen = rng.choices(list(cells), k=50)
     table("train.csv", *(f"{number},{cell}" for number, cell in enumerate(chosen)))
@@ -211,7 +211,7 @@ def test_a_table_is_not_read_just_to_cut_it(bucket, s3):
     cuts, fetched = [], []
     for follows_quotes in (False, True):
         s3.reset()
-        cuts.append(cut_table(storage.stat(uri), recipe, 7_000_500, follows_quotes))
+        cuts.append(cut_rows(storage.stat(uri), recipe, 7_000_500, follows_quotes))
         fetched.append(s3.fetched_bytes)
     assert cuts[0] == cuts[1]
     assert [subset.start for subset in cuts[0]] == [0, 7_001_000, 14_001_000]

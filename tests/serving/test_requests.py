@@ -9,7 +9,7 @@ import pytest
 from feedmill import rendering, storage
 from feedmill.errors import ConfigError, InputError
 from feedmill.serving import databases
-from feedmill.serving.summary import summarize
+from feedmill.serving.report import summarize
 from support import CASES, cli, settle
 from support.browser import assert_perfetto_agrees
 from support.files import put

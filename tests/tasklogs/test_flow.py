@@ -7,7 +7,7 @@ import pytest
 
 from feedmill import storage
 from feedmill.errors import ConfigError, InputError
-from feedmill.tasklogs.summary import summarize
+from feedmill.tasklogs.report import summarize
 from support import cli, settle
 from support.files import put
 from support.tasklogs import DEVICE, END, START, capture, launch, numbered, read_csv, record, story, tasklogs, timeline

@@ -1,17 +1,60 @@
-"""The report of `records` in words."""
+"""The report of `records`, and its summary."""
 
-from typing import TYPE_CHECKING
+
 
 from feedmill import storage
+from feedmill.config import Model
 from feedmill.inputs import name_some
-from feedmill.records.config import SPLITS
+from feedmill.manifest import Report, SubsetCounts
+from feedmill.records.config import MAP_FILE, SPLITS
+from feedmill.records.mapping import Mode
 from feedmill.summaries import Bar, Chart, Summary, count
 
-if TYPE_CHECKING:
-    from feedmill.records.publish import RecordsReport
+
+class Feature(Model):
+    dtype: str
+    width: int
+    """Values for each row."""
+    columns: list[str]
 
 
-def summarize(report: "RecordsReport") -> Summary:
+class RecordFile(Model):
+    path: str
+    source: str
+    records: int
+    rows: int
+
+
+class SlotReport(Model):
+    column: str
+    offset: int
+    size: int
+    values: int
+    new_ids: int = 0
+
+
+class MapReport(Model):
+    path: str = MAP_FILE
+    mode: Mode
+    table_size: int
+    """The rows that the embedding table must now have."""
+    new_ids: int
+    slots: list[SlotReport]
+    cells_without_own_id: dict[str, int]
+
+
+class RecordsReport(Report):
+    features: dict[str, Feature]
+    rows_per_record: int
+    gzip: bool
+    files: list[RecordFile]
+    pieces: SubsetCounts
+    """Like `subsets`, which are scanned, for what is encoded: each file, or with `shuffle` all of one input."""
+    feature_map: MapReport
+    counts: dict[str, int]
+
+
+def summarize(report: RecordsReport) -> Summary:
     lines, feature_map = [], report.feature_map
     for split in SPLITS:
         if files := [file for file in report.files if file.path.startswith(f"{split}/")]:

@@ -1,15 +1,41 @@
-"""A checkpoint report in words: where it first goes wrong, how badly, and whether that looks like rounding."""
+"""The report of `checkpoint`, and its summary: where it first goes wrong, how badly, and whether by rounding."""
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
+from feedmill.checkpoints.findings import EXIT_STATUSES, Finding, Verdict
+from feedmill.checkpoints.judging import Facts
+from feedmill.errors import FeedmillError
 from feedmill.inputs import name_some
 from feedmill.manifest import Report
+from feedmill.outputs import PAGE
 from feedmill.summaries import Bar, Chart, Summary, count
 
-Facts = dict[str, Any]
 SHOWN_FINDINGS = 20
+
+
+class CheckpointReport(Report):
+    """Its further fields are those of `diff`. Its rows are the dump's stored rows, and its subsets pieces of work."""
+
+    verdict: Verdict
+    notes: list[Finding]
+
+    def warning_texts(self) -> list[str]:
+        """`warnings` has only their codes."""
+        return [note["message"] for note in self.notes]
+
+
+class VerdictError(FeedmillError):
+    """Fails the flow run, and carries the report."""
+
+    has_report = True
+
+    def __init__(self, report: CheckpointReport) -> None:
+        super().__init__(report)
+        self.report, self.exit_status = report, EXIT_STATUSES[report.verdict]
+
+    def __str__(self) -> str:
+        return f"The verdict is {self.report.verdict}. See {self.report.folder}/{PAGE}."
 
 
 def _some(names: list[str], total: int) -> str:

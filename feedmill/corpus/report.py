@@ -1,18 +1,53 @@
-"""The reports of `tokenize` and `merge` in words."""
+"""The reports of `tokenize` and `merge`, and their summaries."""
 
-from typing import TYPE_CHECKING
+
 
 from feedmill import storage
+from feedmill.config import Model
+from feedmill.corpus.blend import SourceReport
+from feedmill.corpus.indexed import DatasetSummary
+from feedmill.corpus.packing import PackingReport
 from feedmill.inputs import name_some
+from feedmill.manifest import Report
 from feedmill.outputs import PARTS_SUFFIX
 from feedmill.summaries import Chart, Summary, Table, count
 
-if TYPE_CHECKING:
-    from feedmill.corpus.merge import MergeReport
-    from feedmill.corpus.publish import TokenizeReport
+
+class TokenizerReport(Model):
+    name: str
+    fingerprint: str
+    vocab_size: int
+    added_tokens: dict[str, int]
+    """The template's stop words that the vocabulary lacked."""
+    engine: str
+    why_not_fast: str | None
+    fast_texts: int
+    routed_texts: int
+    """Texts that the fast engine passed on to the reference."""
+    sampled_texts: int
+    """Texts that both engines encoded, with the same result."""
 
 
-def _describe_datasets(report: "TokenizeReport | MergeReport") -> list[str]:
+class TokenizeReport(Report):
+    datasets: list[DatasetSummary]
+    tokenizer: TokenizerReport
+    counts: dict[str, int]
+    packing: PackingReport | None = None
+    sources: list[SourceReport] = []
+    """Of a mix."""
+
+
+class MergeReport(Report):
+    """Its subsets are the input datasets, and its rows their documents."""
+
+    datasets: list[DatasetSummary]
+    groups: dict[str, list[str]]
+    """The inputs of each dataset, in order."""
+    tokenizer: dict[str, str] | None
+    """The name and fingerprint of the tokenizer, if a manifest beside an input gives them."""
+
+
+def _describe_datasets(report: TokenizeReport | MergeReport) -> list[str]:
     is_in_parts = report.config.get("merge") is False
     folder = (
         report.config["parts_dir"] or report.config["output_prefix"] + PARTS_SUFFIX if is_in_parts else report.folder
@@ -24,7 +59,7 @@ def _describe_datasets(report: "TokenizeReport | MergeReport") -> list[str]:
     ]
 
 
-def _length_charts(report: "TokenizeReport | MergeReport") -> list[Chart]:
+def _length_charts(report: TokenizeReport | MergeReport) -> list[Chart]:
     """Datasets that line up, such as ids and labels, share one."""
     distinct = {tuple(dataset.histogram.items()): dataset for dataset in reversed(report.datasets)}.values()
     return [
@@ -32,7 +67,7 @@ def _length_charts(report: "TokenizeReport | MergeReport") -> list[Chart]:
     ]
 
 
-def summarize(report: "TokenizeReport") -> Summary:
+def summarize(report: TokenizeReport) -> Summary:
     counts = ", ".join(f"{name.replace('_', ' ')}: {number:,}" for name, number in report.counts.items())
     tokenizer = f"Tokenizer: {report.tokenizer.name}, run by {report.tokenizer.engine}."
     lines = [*_describe_datasets(report), f"{tokenizer} {counts.capitalize()}." if counts else tokenizer]
@@ -59,7 +94,7 @@ def summarize(report: "TokenizeReport") -> Summary:
     return Summary(lines, tables, _length_charts(report))
 
 
-def summarize_merge(report: "MergeReport") -> Summary:
+def summarize_merge(report: MergeReport) -> Summary:
     sources = (name_some([storage.name(prefix) for prefix in members], 10) for members in report.groups.values())
     lines = [f"{line}\n  from {names}" for line, names in zip(_describe_datasets(report), sources, strict=True)]
     return Summary(lines, charts=_length_charts(report))

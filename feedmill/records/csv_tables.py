@@ -1,0 +1,152 @@
+"""Reading CSV and TSV in chunks of rows. Every cell stays text, and nothing about it is guessed."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from feedmill import limits
+from feedmill.csv_files import DELIMITERS, QuoteTracker, could_be_several_rows, cut_csv, read_start, refuse_late_header
+from feedmill.errors import InputError
+from feedmill.records.recipe import Recipe
+from feedmill.records.splitting import choose_runs, split_columns
+from feedmill.records.tables import Chunk, find_columns
+from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
+from feedmill.storage import FileInfo
+from feedmill.subsets import Subset, SubsetReader, line_in_file, read_head
+
+CHUNK_BYTES = 21_400_000  # a third of a default subset
+
+
+class CutInsideCellError(InputError):
+    """A subset ends at a line break within quotes, so its file must be cut anew, with `follows_quotes`."""
+
+
+def first_rows(uri: str, delimiter: str | None = None) -> dict[str, list[str]]:
+    """The first line's cells under each delimiter that it may have."""
+    text = read_start(uri, checked_characters=1000).lstrip("\r\n")
+    readers = {
+        each: csv.reader(io.StringIO(text, newline=""), delimiter=each, skipinitialspace=True)
+        for each in delimiter or DELIMITERS
+    }
+    return {each: [cell.strip() for cell in next(reader, [])] for each, reader in readers.items()}
+
+
+def csv_layout(uri: str, recipe: Recipe) -> dict[str, Any]:
+    rows, names = first_rows(uri, recipe.delimiter), {name.casefold() for name in recipe.columns}
+    named = {each: len(names & {cell.casefold() for cell in cells}) for each, cells in rows.items()}
+    delimiter = max(rows, key=lambda each: (named[each], len(rows[each]) == len(recipe.columns), len(rows[each])))
+    cells = rows[delimiter]
+    has_header = 2 * named[delimiter] >= len(recipe.used) if recipe.header is None else recipe.header
+    if len(recipe.used) > 1 and named[delimiter] < len(recipe.used):
+        refuse_late_header(uri, recipe.used)
+    if has_header and cells:
+        width, positions = len(cells), find_columns(uri, cells, recipe)
+    else:
+        width, positions = len(recipe.columns), {n: at for at, n in enumerate(recipe.columns) if n in recipe.used}
+    dialect = {"delimiter": delimiter, "quoting": recipe.quoting}
+    return {"format": "csv", **dialect, "has_header": has_header, "width": width, "positions": positions}
+
+
+def _track_quotes(layout: dict[str, Any]) -> QuoteTracker | None:
+    return None if layout["quoting"] is False else QuoteTracker(layout["delimiter"], skips_blank=True)
+
+
+def cut_rows(file: FileInfo, recipe: Recipe, subset_bytes: int, follows_quotes: bool) -> list[Subset]:
+    """Few tables have line breaks in their cells. Unless its start shows one, a file is not read just to cut it."""
+    layout = csv_layout(file.uri, recipe)
+    if not follows_quotes and file.size_bytes > subset_bytes and (quotes := _track_quotes(layout)):
+        follows_quotes = any(map(quotes.ends_inside, io.BytesIO(read_head(file.uri))))
+    return cut_csv(file, subset_bytes, layout, _track_quotes(layout) if follows_quotes else None)
+
+
+class _CsvParser:
+    def __init__(self, subset: Subset) -> None:
+        self._subset, self._delimiter = subset, subset.layout["delimiter"]
+        self._width, self._positions = subset.layout["width"], subset.layout["positions"]
+        self._is_quoting = subset.layout["quoting"] is not False
+        self._is_unsure = subset.layout["quoting"] is None and self._delimiter == "\t"
+        ends = re.escape(self._delimiter.encode()) + rb"\r\n"
+        self._plain_quotes = re.compile(rb'(?:[^"]++|(?<![^%s])"(?:[^"\r\n]++|"")*+"(?![^%s]))*+' % (ends, ends))
+        self._runs: list[range] = []
+
+    def blocks(self, stream: BinaryIO) -> Iterator[bytes]:
+        """Each ends at a row's end."""
+        quotes, file = _track_quotes(self._subset.layout), self._subset.file
+        while block := stream.read(CHUNK_BYTES) + stream.readline():
+            last, rest = block, bytearray()
+            while quotes and quotes.ends_inside(last) and (last := stream.readline()):
+                rest += last
+                if len(rest) > limits.MOST_RECORD_BYTES:
+                    raise limits.record_too_long(file.uri, "Close each quoted cell, or set quoting")
+            if not last and self._subset.end < file.size_bytes:
+                raise CutInsideCellError(f"{file.uri} has a line break in a quoted cell at byte {self._subset.end:,}.")
+            yield block + rest if rest else block
+
+    def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:
+        """If each line is one good row."""
+        has_quotes, wanted = self._is_quoting and b'"' in block, set(self._positions.values())
+        if has_quotes and not self._plain_quotes.fullmatch(block):
+            return None
+        if b"\r" in block and block.count(b"\r") != block.count(b"\r\n"):
+            return None
+        rows = block.partition(b"\n")[2] if has_header else block
+        rows = rows if rows.endswith(b"\n") else rows + b"\n"
+        if self._width == 1 and re.search(rb"(?m)^\r?\n", rows):  # an empty line is no row
+            return None
+        self._runs = self._runs or choose_runs(rows, self._delimiter, self._width, wanted)
+        if not (columns := split_columns(rows, self._delimiter, self._runs, wanted, has_quotes)):
+            return None
+        lines = np.arange(len(columns[min(wanted)])) + lines_before + has_header + 1
+        return Chunk({name: columns[position] for name, position in self._positions.items()}, lines, int(lines[-1]))
+
+    def exactly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk:
+        text = io.StringIO(block.decode("utf-8", "surrogateescape"), newline="")
+        quoting: Any = csv.QUOTE_MINIMAL if self._is_quoting else csv.QUOTE_NONE
+        reader = csv.reader(text, delimiter=self._delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+        rows, lines, rejects, line = [], [], {}, lines_before + 1
+        try:
+            for cells in reader:
+                if len(cells) < 2 and not "".join(cells).strip() and (self._width > 1 or not cells):
+                    pass
+                elif has_header:
+                    has_header = False
+                elif self._is_unsure and could_be_several_rows(cells):
+                    raise csv.Error("this may be one quoted row, or several with quotes in their text")
+                elif len(cells) != self._width:
+                    rejects[line] = Reject(MALFORMED, f"{len(cells)} cells, but a row has {self._width}")
+                elif not _is_unicode("".join(row := [cells[at] for at in self._positions.values()])):
+                    rejects[line] = NOT_UTF8
+                else:
+                    rows.append(row)
+                    lines.append(line)
+                line = lines_before + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{self._subset.file.uri}, line {line_in_file(self._subset, line)}: broken quoting ({error}). "
+                "Close each quoted cell and double the quotes inside it, or set quoting in the recipe."
+            ) from None
+        columns = list(zip(*rows, strict=True)) or [()] * len(self._positions)
+        arrays = {name: pa.array(column, pa.string()) for name, column in zip(self._positions, columns, strict=True)}
+        return Chunk(arrays, np.array(lines, np.int64), lines_before + reader.line_num, rejects)
+
+
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or not re.search("[\udc80-\udcff]", text)
+
+
+def csv_chunks(reader: SubsetReader) -> Iterator[Chunk]:
+    subset, parser, lines_before = reader.subset, _CsvParser(reader.subset), 0
+    with reader.stream() as stream:
+        for number, block in enumerate(parser.blocks(stream)):
+            is_first = number == subset.start == 0
+            rest = (block.removeprefix(b"\xef\xbb\xbf") if is_first else block), lines_before
+            has_header = is_first and subset.layout["has_header"]
+            starts_blank = rest[0][:1] in (b"\r", b"\n")
+            chunk = (None if starts_blank else parser.quickly(*rest, has_header)) or parser.exactly(*rest, has_header)
+            lines_before = chunk.last_line
+            yield chunk

@@ -1,0 +1,33 @@
+"""The names of the output files."""
+
+import os
+from itertools import pairwise
+
+from feedmill import storage
+from feedmill.inputs import without_compression
+from feedmill.records.config import SUFFIX
+
+
+def name_files(sources: list[str], part_counts: list[int], is_numbered: bool) -> list[list[str]]:
+    """Names that sort as the rows go. Where they can, they are the inputs' own, which a new input does not move."""
+    paths = list(map(without_compression, sources))
+    shared = len(os.path.commonprefix(paths).rpartition("/")[0]) + 1
+    bases = list(map(storage.name, paths))
+
+    def names(stems: list[str]) -> list[list[str]]:
+        return [
+            [
+                f"{stem.lstrip('.')}.{part:05}{SUFFIX}" if is_numbered else stem.lstrip(".") + SUFFIX
+                for part in range(count)
+            ]
+            for stem, count in zip(stems, part_counts, strict=True)
+        ]
+
+    for stems in (bases, [path[shared:].replace("/", "_") for path in paths]):
+        if all(one < other for one, other in pairwise(name for of_file in names(stems) for name in of_file)):
+            return names(stems)
+    digits, part_digits = max(5, len(str(len(bases)))), max(5, len(str(max(part_counts))))
+    return [
+        [f"{number:0{digits}}.{part:0{part_digits}}.{base}{SUFFIX}" for part in range(count)]
+        for number, (base, count) in enumerate(zip(bases, part_counts, strict=True))
+    ]
