@@ -4,12 +4,12 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from feedmill import storage
 from feedmill.config import JobConfig
 from feedmill.errors import ConfigError
-from feedmill.manifest import REJECTS_SUFFIX, DamagedRecordError, Report, read_stored
+from feedmill.manifest import REJECTS_SUFFIX, DamagedRecordError, Report, library_versions, read_stored
 
 MANIFEST_SUFFIX, JOURNAL_SUFFIX = ".manifest.json", ".journal.json"
 PARTS_SUFFIX = "_parts"
@@ -77,6 +77,16 @@ class Output:
     def work_folder(self) -> str:
         return self.work_dir or self.control_folder
 
+    @property
+    def early_folder(self) -> str:
+        """For local files that are begun long before they are staged. None outlives its run."""
+        return storage.join(self.control_folder, "early")
+
+    @property
+    def takes_over_work_files(self) -> bool:
+        """Elsewhere on a disk they may have another group and mode, and other outputs may share them."""
+        return storage.is_s3(self.work_folder) if storage.is_s3(self.folder) else self.work_dir is None
+
     def uri(self, path: str) -> str:
         return storage.join(self.folder, path)
 
@@ -108,6 +118,17 @@ class Output:
         if manifest and manifest.name != self.name:
             raise DamagedRecordError(f"{self.manifest_uri} is a copy that describes {manifest.name}. Remove it.")
         return manifest
+
+
+def report_basics(job: str, config: JobConfig, *libraries: str) -> dict[str, Any]:
+    """The fields of a report that are known before its work is done."""
+    return {
+        "job": job,
+        "folder": config.target.folder,
+        "name": config.target.name,
+        "config": config.model_dump(mode="json"),
+        "versions": library_versions(*libraries, "numpy", "prefect"),
+    }
 
 
 def outputs_in(folder: str) -> list[Output]:

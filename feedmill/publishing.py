@@ -60,6 +60,7 @@ class Publisher:
             if output.work_folder != output.control_folder:
                 self._locks.append(locks.acquire(storage.join(output.work_folder, "work-lock"), output.work_folder))
             self._recover()
+            storage.remove_local_tree(output.early_folder)
             if (manifest := output.read_manifest()) and manifest.job != job:
                 raise ConfigError(f"{output.prefix} holds the output of feedmill {manifest.job}. Choose another.")
         except BaseException:
@@ -111,7 +112,7 @@ class Publisher:
         try:
             report = write(staging)
             before = {file.path: file for file in old.outputs} if (old := self.output.read_manifest()) else {}
-            report = report.model_copy(update={"warnings": report.warnings + self._notices(before, report.outputs)})
+            report = report.model_copy(update={"warnings": report.warnings + self._removals(before, report.outputs)})
             self.check_locks()
         except BaseException:
             staging.abort()
@@ -161,20 +162,10 @@ class Publisher:
             storage.remove(uri)
         storage.remove(self._versions_uri)
 
-    def _notices(self, before: dict[str, OutputFile], files: list[OutputFile]) -> list[str]:
-        # A part lies in a folder, and its name changes with its content.
-        datasets = (file for file in files if file.path.endswith((".bin", ".idx")) and "/" not in file.path)
-        changed = [file.path for file in datasets if before.get(file.path) != file]
+    def _removals(self, before: dict[str, OutputFile], files: list[OutputFile]) -> list[str]:
         staying = {self.output.rejects_path, *(file.path for file in files)}
-        notices = []
-        if storage.stat_many(map(self.output.uri, changed)):
-            notices.append(
-                f"New content replaces old at {self.output.prefix}. Megatron caches sample indices by path: "
-                "clear its data cache before training, or use a new output_prefix."
-            )
-        if removed := [path for path in before if path not in staying]:
-            notices.append(f"Removed {name_some(removed)}, which an earlier run wrote and this one does not.")
-        return notices
+        removed = [path for path in before if path not in staying]
+        return [f"Removed {name_some(removed)}, which an earlier run wrote and this one does not."] if removed else []
 
     def _recover(self) -> None:
         if journal := read_stored(self.output.journal_uri, Journal):

@@ -61,7 +61,7 @@ class WorkFiles:
     """The files that one piece of work writes, by role."""
 
     def __init__(self, folder: str, stack: ExitStack, are_final: bool) -> None:
-        self._folder, self._stack, self.are_final = folder, stack, are_final
+        self._folder, self._stack, self._are_final = folder, stack, are_final
         self._open: dict[str, ExitStack] = {}
         self.writers: dict[str, storage.Writer] = {}
 
@@ -69,7 +69,7 @@ class WorkFiles:
         if role not in self.writers:
             uri = storage.join(self._folder, f"{uuid.uuid4().hex}.work")
             self._open[role] = self._stack.enter_context(ExitStack())
-            creating = storage.create(uri, _hasher(self.are_final), self._folder if self.are_final else None)
+            creating = storage.create(uri, _hasher(self._are_final), self._folder if self._are_final else None)
             self.writers[role] = self._open[role].enter_context(creating)
         return self.writers[role]
 
@@ -103,6 +103,7 @@ class Stage(Model):
     folder: str
     recipe: dict[str, Any]
     """All that decides the bytes, apart from the input: the stage's version, settings, the tokenizer."""
+    writes_finals: bool = False
 
     def key(self, *content: object) -> str:
         return key_of(self.recipe, *content)
@@ -130,9 +131,9 @@ class Stage(Model):
         )
 
     @contextmanager
-    def writing(self, are_final: bool = False) -> Iterator[WorkFiles]:
+    def writing(self) -> Iterator[WorkFiles]:
         with ExitStack() as stack:
-            yield WorkFiles(self.folder, stack, are_final)
+            yield WorkFiles(self.folder, stack, self.writes_finals)
 
     def save(self, key: str, written: WorkFiles, tally: Tally) -> Receipt:
         files = {}
@@ -143,7 +144,7 @@ class Stage(Model):
                 size_bytes=writer.size_bytes,
                 content_hash=writer.digest,
                 version=info.version if info else "",
-                is_final=written.are_final,
+                is_final=self.writes_finals,
             )
         receipt = Receipt(key=key, files=files, tally=tally)
         write_memo(self.receipt_uri(key), receipt)

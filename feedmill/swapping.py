@@ -84,15 +84,19 @@ class Staging:
         self._finished.append(file)
         return True
 
-    def take_over(self, path: str, stage: Stage, receipt: Receipt, role: str) -> bool:
+    def take_over(self, path: str, stage: Stage, receipt: Receipt, role: str, keeps_source: bool = True) -> bool:
         """Make a final work file this file without reading it, if the storage can."""
         (source,) = stage.describe([receipt], role)
         file = OutputFile(path=path, size_bytes=source.size_bytes, sha256=receipt.files[role].content_hash)
         if storage.is_worth_joining(self._output.uri(path), [source]):
             self.join(file, [source])
             return True
-        # Two outputs never share a file, so that a change to one cannot reach the other.
-        return storage.is_local(source.uri) and not storage.has_other_names(source.uri) and self._link(file, source.uri)
+        if keeps_source:
+            return self._link(file, source.uri)
+        storage.rename(source.uri, self._output.scratch_uri(path))
+        self._new[path] = []
+        self._finished.append(file)
+        return True
 
     def keep(self, file: OutputFile) -> bool:
         """Take over a published file without writing it again, if the storage can. On S3 it stays where it is."""

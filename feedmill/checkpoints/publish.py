@@ -15,7 +15,8 @@ from feedmill.checkpoints.report import CheckpointReport
 from feedmill.checkpoints.survey import Survey
 from feedmill.checkpoints.tables import Table
 from feedmill.hashing import key_of
-from feedmill.manifest import InputFile, Rows, SubsetCounts, library_versions
+from feedmill.manifest import InputFile, Rows, SubsetCounts
+from feedmill.outputs import report_basics
 from feedmill.publishing import NewFile, Publisher
 
 
@@ -23,7 +24,7 @@ def publish_report(
     config: CheckpointConfig, survey: Survey, facts: Facts, outcomes: list[Outcome], publisher: Publisher
 ) -> tuple[CheckpointReport, bool]:
     """Also for a bad verdict, so that an earlier good one does not stay. Says whether nothing had to be written."""
-    output, tables = publisher.output, dict[str, Table]()
+    tables = dict[str, Table]()
     for step, sides in survey.steps.items():
         folder = "export" if len(survey.steps) == 1 else f"export/step-{step}"
         tables |= {f"{folder}/{name}.parquet": table for name, table in sides["test"].whole_tables.items()}
@@ -38,17 +39,13 @@ def publish_report(
     ]
     rows = sum(table.stored_rows for table in tables.values())
     report = CheckpointReport(
-        job="checkpoint",
+        **report_basics("checkpoint", config),
         status="failed" if EXIT_STATUSES[facts["verdict"]] else "ok",
-        folder=output.folder,
-        name=output.name,
         outputs=[],
         subsets=SubsetCounts(total=len(outcomes), reused=sum(outcome.reused for outcome in outcomes)),
         rows=Rows() if facts["problems"] else Rows(read=rows, written=rows),
         key=key_of(facts, {path: file.key for path, file in exports.items()}, [file.model_dump() for file in inputs]),
-        config=config.model_dump(mode="json"),
         inputs=inputs,
-        versions=library_versions("numpy", "prefect"),
         **facts,
     )
     report, is_unchanged = publisher.publish_files(exports, report, config)

@@ -1,6 +1,7 @@
 """`feedmill inspect` and `feedmill verify`: plain calls that read an output and change nothing."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from feedmill import storage
@@ -14,11 +15,12 @@ from feedmill.config import Model
 from feedmill.corpus.comparison import alignment_problems, differences, labels_line_up
 from feedmill.corpus.display import Decode
 from feedmill.corpus.indexed import DamagedDatasetError
-from feedmill.corpus.inspection import Inspection, dataset_problem, inspect_dataset, load_decoder
+from feedmill.corpus.inspection import Inspection, dataset_problem, inspect_dataset, load_decoder, stored_decoder
 from feedmill.corpus.keys import LABELS_OF, MASK, group_by_output
 from feedmill.corpus.settings import RL_PROMPTS
 from feedmill.errors import ConfigError, ExitStatus, FeedmillError
 from feedmill.manifest import Report
+from feedmill.outputs import Output
 from feedmill.records.reading import RecordsInspection, inspect_records, records_problem
 from feedmill.summaries import count
 
@@ -26,23 +28,28 @@ PATH_HELP = "an output prefix, a manifest, a dataset (its prefix, .bin or .idx),
 BAR_WIDTH = 40
 
 
-def _manifest_of(target: Target, prefix: str) -> Report | None:
+def _owner_of(target: Target, prefix: str) -> tuple[Output, Report] | None:
     listing = (
-        m for output, m in target.manifests.items() if any(output.uri(f.path) == f"{prefix}.idx" for f in m.outputs)
+        (output, manifest)
+        for output, manifest in target.manifests.items()
+        if any(output.uri(file.path) == f"{prefix}.idx" for file in manifest.outputs)
     )
     return next(listing, None)
 
 
 def _has_token_labels(target: Target) -> dict[str, bool]:
-    manifests = {prefix: _manifest_of(target, prefix) for prefix in target.datasets}
-    handlers = {prefix: manifest.config.get("handler_name") for prefix, manifest in manifests.items() if manifest}
+    manifests = {prefix: owner[1] for prefix in target.datasets if (owner := _owner_of(target, prefix))}
+    handlers = {prefix: manifest.config.get("handler_name") for prefix, manifest in manifests.items()}
     return {prefix: handler not in RL_PROMPTS for prefix, handler in handlers.items() if handler}
 
 
 def _find_decoder(target: Target, prefix: str, named: str | None) -> Decode | None:
     if named:
         return load_decoder(named)
-    if tokenizer := getattr(_manifest_of(target, prefix), "tokenizer", None):
+    if (owner := _owner_of(target, prefix)) and (tokenizer := getattr(owner[1], "tokenizer", None)):
+        with suppress(FeedmillError):  # the work folder may be out of this user's reach
+            if stored := stored_decoder(*owner):
+                return stored
         try:
             return load_decoder(tokenizer["name"], tokenizer.get("added_tokens", ()))
         except FeedmillError as error:
@@ -83,6 +90,11 @@ def verify(words: list[str]) -> ExitStatus:
         if not problems:
             decode = _find_decoder(target, target.datasets[0], arguments.tokenizer)
             problems, status = list(differences(target.datasets, old.datasets, decode)), "different"
+    for output, manifest in target.manifests.items():
+        if getattr(manifest, "sources", None) and storage.real(manifest.folder) != storage.real(output.folder):
+            terminal.tell(
+                f"Warning: the blend in {output.folder} sends a trainer to {manifest.folder}, where it was made."
+            )
     if arguments.json:
         found = {
             "datasets": target.datasets,

@@ -94,10 +94,8 @@ class Assembly:
         return summary
 
     def _stage_uncopied(self, dataset: str, path: str) -> bool:
-        early, role = EarlyJoin(self._plan), f"{dataset}.bin"
-        if (joined := early.find(self._done)) and role in joined.files:
-            return self._staging.take_over(path, early.stage, joined, role)
-        return self._join_on_server(dataset, path)
+        is_joined = EarlyJoin(self._plan).hand_over(self._done, f"{dataset}.bin", self._staging, path)
+        return is_joined or self._join_on_server(dataset, path)
 
     def _join_on_server(self, dataset: str, path: str) -> bool:
         uri, role, receipts = (

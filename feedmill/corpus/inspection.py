@@ -2,14 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import zip_longest
 
 import numpy as np
 
 from feedmill import storage
+from feedmill.config import JobConfig
 from feedmill.corpus.display import Decode, Shown, as_numbers, show
 from feedmill.corpus.indexed import DamagedDatasetError, DatasetSummary, Index, length_histogram, open_index
+from feedmill.corpus.tokenizer.description import with_new_tokens
 from feedmill.corpus.tokenizer.files import absolute_if_path
+from feedmill.manifest import Report
+from feedmill.outputs import Output
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 SAMPLE_TOKENS = 200
@@ -30,6 +35,22 @@ def load_decoder(name: str, added_tokens: Iterable[str] = ()) -> Decode:
 
     tokenizer = with_tokens(resolve(absolute_if_path(name), work_folder=None), list(added_tokens), [])
     return load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files).reference.decode
+
+
+def stored_decoder(output: Output, manifest: Report) -> Decode | None:
+    """Of the work folder's copy, which is the very tokenizer that the run used, and needs no hub."""
+    from tokenizers import Tokenizer
+
+    from feedmill.corpus.tokenizer.resolve import stored_pipelines
+
+    used, config = manifest.model_dump(include={"tokenizer"})["tokenizer"], manifest.config
+    own = Output.at_prefix(output.prefix, JobConfig(work_dir=config["work_dir"], work_name=config.get("work_name")))
+    added = used.get("added_tokens", {})
+    for fingerprint, pipeline in stored_pipelines(own.work_folder):
+        if used["fingerprint"] == with_new_tokens(fingerprint, added):
+            (tokenizer := Tokenizer.from_buffer(pipeline)).add_special_tokens(list(added))
+            return partial(tokenizer.decode, skip_special_tokens=False)
+    return None
 
 
 def _count_lengths(index: Index) -> Counter[int]:

@@ -9,12 +9,12 @@ from feedmill import progress, storage
 from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.indexed import DatasetSummary, IndexBuilder, open_index
 from feedmill.corpus.merge_inputs import SUFFIXES, group_inputs
-from feedmill.corpus.report import MergeReport
+from feedmill.corpus.report import MergeReport, warn_of_replaced
 from feedmill.errors import InputError, NotReadyError
 from feedmill.hashing import hash_blocks, key_of
 from feedmill.inputs import left_unchanged
-from feedmill.manifest import InputFile, OutputFile, Rows, SubsetCounts, library_versions
-from feedmill.outputs import outputs_near
+from feedmill.manifest import InputFile, OutputFile, Rows, SubsetCounts
+from feedmill.outputs import outputs_near, report_basics
 from feedmill.publishing import Publisher
 from feedmill.storage import FileInfo
 from feedmill.swapping import Staging
@@ -134,20 +134,16 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
         if not documents:
             raise InputError(f"{plan.config.input[0]}: the datasets hold no document. Check input.")
         return MergeReport(
-            job="merge",
-            folder=publisher.output.folder,
-            name=publisher.output.name,
+            **report_basics("merge", plan.config),
             outputs=staging.outputs,
             subsets=SubsetCounts(total=total, reused=0),
             rows=Rows(read=documents, written=documents),
-            warnings=plan.warnings,
+            warnings=plan.warnings + warn_of_replaced(publisher.output, staging.outputs),
             key=plan.key,
-            config=plan.config.model_dump(mode="json"),
             inputs=[
                 InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=digests[file.uri])
                 for file in plan.files
             ],
-            versions=library_versions("numpy", "prefect"),
             datasets=datasets,
             groups=plan.groups,
             tokenizer=plan.tokenizer,

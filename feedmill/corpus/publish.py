@@ -6,11 +6,13 @@ from typing import Any
 from feedmill.corpus.assemble import Assembly
 from feedmill.corpus.handlers.base import TOO_LONG
 from feedmill.corpus.plan import TokenizePlan
-from feedmill.corpus.report import TokenizeReport, TokenizerReport
+from feedmill.corpus.report import TokenizeReport, TokenizerReport, warn_of_replaced
+from feedmill.corpus.tokenizer.description import with_new_tokens
 from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
 from feedmill.errors import InputError
 from feedmill.hashing import key_of
-from feedmill.manifest import add_counts, library_versions
+from feedmill.manifest import add_counts
+from feedmill.outputs import report_basics
 from feedmill.planning import Done
 from feedmill.publishing import Publisher
 from feedmill.rejects import REJECTS_ROLE, collect_within_limits, total_rows, write_rejects
@@ -44,7 +46,7 @@ def _describe_tokenizer(plan: TokenizePlan, counts: dict[str, int]) -> Tokenizer
     unused_because = "it failed its probe" if plan.build.wants_fast else "the input is too small to repay loading it"
     return TokenizerReport(
         name=spec.name,
-        fingerprint=key_of(spec.fingerprint, spec.new_tokens) if spec.new_tokens else spec.fingerprint,
+        fingerprint=with_new_tokens(spec.fingerprint, spec.new_tokens),
         vocab_size=spec.vocab_size + len(spec.new_tokens),
         added_tokens=spec.new_tokens,
         engine=spec.engine if was_fast or spec.objection else "tokenizers",
@@ -58,9 +60,7 @@ def draft_report(plan: TokenizePlan, done: list[Done], *more_in_key: object) -> 
     config, counts = plan.config, add_counts(item.receipt.tally.counts for item in done)
     notes = sorted({note for item in done for note in item.receipt.tally.notes})
     return TokenizeReport(
-        job="tokenize",
-        folder=config.target.folder,
-        name=config.target.name,
+        **report_basics("tokenize", config, "tokenizers", "fastokens", "transformers", "pyarrow"),
         outputs=[],
         rows=total_rows(done),
         warnings=plan.warnings + notes + plan.build.handler.warnings(counts),
@@ -71,8 +71,6 @@ def draft_report(plan: TokenizePlan, done: list[Done], *more_in_key: object) -> 
             [(item.subset.file.uri, item.subset.start) for item in done if REJECTS_ROLE in item.receipt.files],
             *more_in_key,
         ),
-        config=config.model_dump(mode="json"),
-        versions=library_versions("tokenizers", "fastokens", "transformers", "numpy", "pyarrow", "prefect"),
         datasets=[],
         tokenizer=_describe_tokenizer(plan, counts),
         counts={name: count for name, count in counts.items() if name not in ENGINE_COUNTS},
@@ -94,7 +92,8 @@ def publish_with(
         if any(REJECTS_ROLE in item.receipt.files for item in done):
             with staging.create(publisher.output.rejects_path) as writer:
                 write_rejects(plan.work.stage, done, writer.write)
-        return draft.model_copy(update=fields | {"outputs": staging.outputs})
+        warnings = draft.warnings + warn_of_replaced(publisher.output, staging.outputs)
+        return draft.model_copy(update=fields | {"outputs": staging.outputs, "warnings": warnings})
 
     kept = None if plan.config.force else publisher.unchanged(draft.key, TokenizeReport)
     report = (

@@ -1,15 +1,13 @@
 """The reports of `tokenize` and `merge`, and their summaries."""
 
-
-
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.corpus.blend import SourceReport
 from feedmill.corpus.indexed import DatasetSummary
 from feedmill.corpus.packing import PackingReport
 from feedmill.inputs import name_some
-from feedmill.manifest import Report
-from feedmill.outputs import PARTS_SUFFIX
+from feedmill.manifest import OutputFile, Report
+from feedmill.outputs import PARTS_SUFFIX, Output
 from feedmill.summaries import Chart, Summary, Table, count
 
 
@@ -45,6 +43,19 @@ class MergeReport(Report):
     """The inputs of each dataset, in order."""
     tokenizer: dict[str, str] | None
     """The name and fingerprint of the tokenizer, if a manifest beside an input gives them."""
+
+
+def warn_of_replaced(output: Output, files: list[OutputFile]) -> list[str]:
+    """Before `files` are published."""
+    before = {file.path: file for file in manifest.outputs} if (manifest := output.read_manifest()) else {}
+    # A part lies in a folder, and its name changes with its content.
+    datasets = (file for file in files if file.path.endswith((".bin", ".idx")) and "/" not in file.path)
+    if not storage.stat_many(output.uri(file.path) for file in datasets if before.get(file.path) != file):
+        return []
+    return [
+        f"New content replaces old at {output.prefix}. Megatron caches sample indices by path: "
+        "clear its data cache before training, or use a new output_prefix."
+    ]
 
 
 def _describe_datasets(report: TokenizeReport | MergeReport) -> list[str]:

@@ -46,10 +46,10 @@ class ScanPlan:
     def rows_per_record(self) -> int:
         return self.config.rows_per_record or self.recipe.rows_per_record
 
-    def stage(self, **recipe: object) -> Stage:
+    def stage(self, writes_finals: bool = False, **recipe: object) -> Stage:
         """For what comes after the scan."""
         folder = storage.join(self.config.target.work_folder, "encoded")
-        return Stage(folder=folder, recipe={"stage": f"records {STAGE_VERSION}", **recipe})
+        return Stage(folder=folder, recipe={"stage": f"records {STAGE_VERSION}", **recipe}, writes_finals=writes_finals)
 
 
 @dataclass(frozen=True)
@@ -197,6 +197,7 @@ def plan_writing(plan: ScanPlan, done: list[Done]) -> WritePlan:
     form = Format(recipe, mapping.layout, plan.rows_per_record, config.gzip, config.seed if config.shuffle else None)
     slots = mapping.layout.slots.values()
     stage = plan.stage(
+        writes_finals=config.target.takes_over_work_files,
         **config.settings_in_key() | {"rows_per_record": plan.rows_per_record},
         recipe=[plan.work.stage.recipe, recipe.features],
         buckets=[slot.model_dump() for slot in slots if slot.edges is not None],

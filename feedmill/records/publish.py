@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from feedmill.hashing import key_of
-from feedmill.manifest import SubsetCounts, add_counts, library_versions
+from feedmill.manifest import SubsetCounts, add_counts
+from feedmill.outputs import report_basics
 from feedmill.publishing import NewFile, Publisher
 from feedmill.records.config import MAP_FILE
 from feedmill.records.mapping import DATA_ROLE
@@ -60,15 +61,11 @@ def publish_records(plan: WritePlan, written: list[Written], publisher: Publishe
     if plan.rows.dropped:
         new_files[output.rejects_path] = NewFile(scanned, partial(_write_rejects, plan))
     report = RecordsReport(
-        job="records",
-        folder=output.folder,
-        name=output.name,
+        **report_basics("records", config, "pyarrow"),
         outputs=[],
         rows=plan.rows,
         warnings=scan.warnings + plan.mapping.warnings,
         key=key_of([file.model_dump() for file in files], [file.key for file in new_files.values()], scanned),
-        config=config.model_dump(mode="json"),
-        versions=library_versions("numpy", "pyarrow", "prefect"),
         features={
             feature: Feature(dtype=recipe.dtype_of(feature), width=width, columns=recipe.features[feature])
             for feature, width in feature_widths(recipe).items()

@@ -1,7 +1,5 @@
 """The report of `records`, and its summary."""
 
-
-
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.inputs import name_some

@@ -149,7 +149,7 @@ class WriteUnit:
 
         sizes = [cut_into(rows, form.rows_for(BATCH_VALUES)) for rows in self.file_rows]
         numbers = [number for number, of_file in enumerate(sizes) for _ in of_file]
-        with stage.writing(are_final=True) as files:
+        with stage.writing() as files:
             batches = self._batches(stage, form, [size for each in sizes for size in each])
             encoded = map_in_order(encode, batches, threads)
             for data, number, following in zip(encoded, numbers, [*numbers[1:], None], strict=True):

@@ -9,7 +9,8 @@ from feedmill.bundles import DoneBundle
 from feedmill.errors import InputError
 from feedmill.hashing import key_of
 from feedmill.inputs import name_some
-from feedmill.manifest import Rows, library_versions
+from feedmill.manifest import Rows
+from feedmill.outputs import report_basics
 from feedmill.publishing import NewFile, Publisher
 from feedmill.receipts import Receipt
 from feedmill.serving.event_table import write_events
@@ -121,10 +122,10 @@ def merge_profiles(plan: ServingPlan, done: list[DoneBundle], publisher: Publish
     """The report, and whether the published files were already the right ones."""
     config, baseline, files_key = plan.config, plan.baseline, plan.profiles.key(done)
     key = key_of(files_key, config.settings_in_key(), baseline and baseline.model_dump())
-    of_this_run = plan.profiles.report_fields(done) | {"config": config.model_dump(mode="json")}
+    of_this_run = report_basics("serving", config, "pyarrow") | plan.profiles.report_fields(done)
     if not config.force and (kept := publisher.unchanged(key, ServingReport)):
         plan.profiles.finish(done, config.keep_subsets)
-        return kept.model_copy(update=of_this_run | {"folder": publisher.output.folder}), True
+        return kept.model_copy(update=of_this_run), True
     progress.begin("Merging", 0)
     loaded = _gather(plan, done)
     events = Events(loaded.profiles)
@@ -132,14 +133,10 @@ def merge_profiles(plan: ServingPlan, done: list[DoneBundle], publisher: Publish
     figures = gather_figures(events, requests, samples)
     unjoined = [rid for rid in events.ids.rids if rid not in events.ids.originals]
     report = ServingReport(
-        job="serving",
-        folder=publisher.output.folder,
-        name=publisher.output.name,
         outputs=[],
         rows=loaded.rows,
         warnings=[*loaded.warnings, *_warnings(events, requests, unjoined)],
         key=key,
-        versions=library_versions("numpy", "pyarrow", "prefect"),
         hosts=events.hosts,
         figures=figures,
         unjoined_ids=len(unjoined),

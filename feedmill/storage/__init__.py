@@ -239,11 +239,6 @@ def link(source: str, target: str) -> bool:
     return True
 
 
-def has_other_names(path: str) -> bool:
-    with backend(path):
-        return os.stat(path).st_nlink > 1
-
-
 def rename(source: str, target: str) -> None:
     """Of a local file or folder."""
     with backend(source) as store:

@@ -9,7 +9,8 @@ from feedmill import traces
 from feedmill.bundles import DoneBundle
 from feedmill.errors import InputError
 from feedmill.inputs import name_some
-from feedmill.manifest import Rows, library_versions
+from feedmill.manifest import Rows
+from feedmill.outputs import report_basics
 from feedmill.publishing import NewFile, Publisher
 from feedmill.rendering import decimals, write_csv
 from feedmill.storage import Write
@@ -78,15 +79,11 @@ def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publ
     files[STREAM_SUMMARY] = NewFile(key, partial(_write_streams, devices))
     slowest = max((device for device in devices if device.streams), key=lambda each: each.working_ns, default=None)
     report = TasklogsReport(
-        job="tasklogs",
-        folder=publisher.output.folder,
-        name=publisher.output.name,
+        **report_basics("tasklogs", config, "pyarrow"),
         outputs=[],
         rows=sum((item.receipt.tally.rows for item in done), Rows()),
         warnings=[text for device, item in zip(devices, done, strict=True) for text in _warnings(device, item)],
         key=key,
-        config=config.model_dump(mode="json"),
-        versions=library_versions("numpy", "pyarrow", "prefect"),
         devices=devices,
         slowest_device=slowest.name if slowest else None,
         kernels=by_kernel[:REPORTED_KERNELS],

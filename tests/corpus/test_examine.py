@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,23 @@ def test_inspect_counts_and_decodes_with_the_manifests_tokenizer(root):
     assert dataset["histogram"] == {"1": 1, "2-3": 1, "4-7": 1}
     assert [sample["text"] for sample in dataset["samples"]] == ["one two three", "\x1b[31m", "four"]
     assert "\x1b" not in cli("inspect", f"{root}/c").out
+
+
+def test_inspect_decodes_with_the_runs_own_copy_of_a_tokenizer_that_is_gone():
+    put("in.jsonl", ["one two"])
+    tokenize(tokenizer_model=shutil.copytree(folder_of(GPT2), "./model"), work_dir="work")
+    shutil.rmtree("model")
+    assert "  | one two" in cli("inspect", "out/c").out.splitlines()
+    shutil.rmtree("work")
+    assert "samples are shown as ids" in cli("inspect", "out/c").err
+
+
+def test_verify_says_that_a_copied_blend_names_the_old_folder():
+    put("in.jsonl", ["one two"])
+    tokenize(sources=[{"name": "a", "input": "in.jsonl"}])
+    shutil.copytree("out", "copy")
+    assert cli("verify", "out/c").err == ""
+    assert f"sends a trainer to {os.path.abspath('out')}" in cli("verify", "copy/c").err
 
 
 def test_inspect_shows_ids_until_it_is_given_a_tokenizer():

@@ -1,5 +1,6 @@
 """The whole command, on a real Prefect server."""
 
+import itertools
 import json
 import os
 import signal
@@ -10,6 +11,10 @@ import httpx
 import psutil
 import pytest
 
+from feedmill import storage
+from feedmill.errors import TransientStorageError
+from feedmill.outputs import Output
+from feedmill.publishing import Publisher
 from support import FEEDMILL, cli, free_port, wait_for
 from support.corpus import GPT2, dataset_files, folder_of, read_texts, some_texts
 from support.files import jsonl, put
@@ -43,6 +48,39 @@ def test_the_report_is_the_manifest_and_holds_no_secret(prefect):
     assert outcome.json == json.loads(Path("out/c.manifest.json").read_text())
     assert outcome.json["rows"] == {"read": 30, "written": 30, "dropped": {}}
     assert os.environ["AWS_SECRET_ACCESS_KEY"] not in outcome.out
+
+
+@pytest.mark.parametrize("more", [[], ["valid_fraction=0.3"]], ids=["plain", "mix"])
+def test_subsets_that_were_joined_early_give_the_same_files_and_are_not_copied_again(prefect, monkeypatch, more):
+    put("in.jsonl", TEXTS)
+    cli(*words("output_prefix=alone/c", "workers=1", *more))
+    monkeypatch.setattr("feedmill.corpus.assemble.Assembly._write_tokens", None)
+    assert cli(*words("subset_mb=0.0005", "workers=2", *more)).status == 0
+    assert dataset_files() == dataset_files("alone")
+    assert cli("verify", "out/c").status == 0
+    assert not Path("out/.feedmill/c/early").exists()
+    monkeypatch.setattr("feedmill.manifest.OutputFile.has_its_hash", None)
+    assert cli(*words("subset_mb=0.0005", "workers=2", *more)).status == 0, "a rerun reads no published file"
+
+
+def test_an_early_join_that_meets_a_storage_error_leaves_the_work_to_the_merge(prefect, monkeypatch):
+    put("in.jsonl", TEXTS)
+    reads, read_once = itertools.count(), storage.read_once
+
+    def failing_once(uri):
+        if next(reads) == 2:
+            raise TransientStorageError("stale")
+        return read_once(uri)
+
+    monkeypatch.setattr(storage, "read_once", failing_once)
+    assert cli(*words("subset_mb=0.0005", "workers=2")).status == 0
+    assert read_texts() == TEXTS
+
+
+def test_an_outputs_next_owner_removes_what_a_killed_run_had_joined():
+    put("out/.feedmill/c/early/left.part", b"tokens")
+    Publisher(Output.at_prefix(os.path.abspath("out/c")), "tokenize").release()
+    assert not Path("out/.feedmill/c/early").exists()
 
 
 def test_many_subsets_share_few_tasks(prefect, monkeypatch):

@@ -164,12 +164,12 @@ def test_records_are_stored_once_and_a_rerun_reads_none(monkeypatch):
     assert records(COLUMNS, train=["a", "b"]).pieces.reused == 2
 
 
-def test_two_outputs_never_share_a_file():
+def test_outputs_share_no_file_with_a_work_folder_that_lies_elsewhere():
     for night in ("1", "2"):
         report = records(COLUMNS, train=day("a", 0, 6), output=f"{night}/out", work_dir="work")
     assert report.pieces.reused == 1
     assert record_files("1/out") == record_files("2/out")
-    assert not os.path.samefile("1/out/train/a.tfrecord", "2/out/train/a.tfrecord")
+    assert [os.stat(f"{night}/out/train/a.tfrecord").st_nlink for night in "12"] == [1, 1]
 
 
 def test_an_edit_that_keeps_size_and_time_is_repaired():

@@ -4,6 +4,12 @@ from typing import Any
 
 from feedmill.config import Model
 from feedmill.errors import ConfigError
+from feedmill.hashing import key_of
+
+
+def with_new_tokens(fingerprint: str, new_tokens: dict[str, int]) -> str:
+    """The fingerprint that a report gives."""
+    return key_of(fingerprint, new_tokens) if new_tokens else fingerprint
 
 
 class Description(Model):

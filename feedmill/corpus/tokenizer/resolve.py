@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,6 +113,13 @@ def resolve(
 def distrust_fast_engine(spec: TokenizerSpec, why: str) -> None:
     """Remembered, because a later run's sample may miss the document that showed it."""
     storage.write_bytes(storage.join(spec.folder, MISMATCH_FILE), why.encode())
+
+
+def stored_pipelines(work_folder: str) -> Iterator[tuple[str, bytes]]:
+    """Each with its fingerprint."""
+    for folder in storage.list_folder(storage.join(work_folder, "tokenizer")).folders:
+        if pipeline := storage.read_if_present(storage.join(folder, PIPELINE_FILE)):
+            yield hash_files({PIPELINE_FILE: pipeline}), pipeline
 
 
 def remove_other_tokenizers(spec: TokenizerSpec) -> None:
