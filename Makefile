@@ -11,7 +11,7 @@ demo: $(VENV)/.runs
 	$(BIN)/feedmill verify out/demo
 
 test: $(VENV)/.develops
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 test-served: $(VENV)/.develops
 	$(BIN)/pytest -q -m served

@@ -21,6 +21,10 @@ class FeedmillError(Exception):
     has_report = False
     """Whether the run has shown a report that says why it failed."""
 
+    def __repr__(self) -> str:
+        """Prefect logs this, which must not spell out a whole report."""
+        return f"{type(self).__name__}({str(self)!r})"
+
 
 class ConfigError(FeedmillError):
     """A setting is wrong."""

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,25 +14,38 @@ from feedmill.numeric import Array
 from feedmill.workers import map_in_order
 
 
-def _measure(block: Array) -> tuple[Counter[str], Fraction, float, float]:
-    counts = Counter[str]()
+class _Measured(NamedTuple):
+    counts: Counter[str]
+    sum_of_squares: Fraction
+    max_magnitude: float
+    max_row_square: float
+    is_row_finite: Array
+
+
+def _measure(block: Array) -> _Measured:
+    counts, is_row_finite = Counter[str](), np.ones(len(block), bool)
     if not (is_finite := np.isfinite(block)).all():
         counts.update(nan=int(np.isnan(block).sum()), inf=int(np.isinf(block).sum()))
-        block = np.where(is_finite, block, 0)
+        block, is_row_finite = np.where(is_finite, block, 0), np.asarray(is_finite.all(axis=1))
     squares = np.einsum("ij,ij->i", block, block, dtype=np.float64)
     counts["zero_rows"] = int((squares == 0).sum())
-    return counts, exact_sum(squares), float(np.abs(block).max(initial=0)), float(squares.max(initial=0))
+    largest = float(np.abs(block).max(initial=0)), float(squares.max(initial=0))
+    return _Measured(counts, exact_sum(squares), *largest, is_row_finite)
 
 
-def _slot_health(table: Table, name: str, rows: Array, threads: int) -> dict[str, Any]:
+def _slot_health(table: Table, name: str, rows: Array, max_keys: int, threads: int) -> dict[str, Any]:
     parts = list(map_in_order(_measure, table.live_blocks(name, rows), threads))
-    counts = sum((part[0] for part in parts), Counter[str]())
+    counts, keys = sum((part.counts for part in parts), Counter[str]()), np.empty(0, np.int64)
+    if counts["nan"] or counts["inf"]:
+        keys = np.sort(table.stored_keys()[np.sort(rows)[~np.concatenate([part.is_row_finite for part in parts])]])
     return {
         "dim": table.slots[name].dim,
         **{figure: counts[figure] for figure in ("nan", "inf", "zero_rows")},
-        "max_magnitude": max((part[2] for part in parts), default=0.0),
-        "l2_norm": math.sqrt(sum(part[1] for part in parts)),
-        "max_row_norm": math.sqrt(max((part[3] for part in parts), default=0)),
+        "keys_not_finite": list(map(str, keys[:max_keys].tolist())),
+        "keys_not_finite_count": len(keys),
+        "max_magnitude": max((part.max_magnitude for part in parts), default=0.0),
+        "l2_norm": math.sqrt(sum(part.sum_of_squares for part in parts)),
+        "max_row_norm": math.sqrt(max((part.max_row_square for part in parts), default=0)),
     }
 
 
@@ -56,6 +69,8 @@ class TableCheck:
             rows = self.table.index()[1]
             facts |= {
                 "keys": len(rows),
-                "slots": {name: _slot_health(self.table, name, rows, threads) for name in self.table.slots},
+                "slots": {
+                    name: _slot_health(self.table, name, rows, self.max_keys, threads) for name in self.table.slots
+                },
             }
         return facts

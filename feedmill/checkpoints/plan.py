@@ -19,7 +19,7 @@ from feedmill.inputs import check_unchanged
 from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.storage import FileInfo
 
-STAGE_VERSION = 1
+STAGE_VERSION = 2
 """Raise it with any change to what is reported for the same files and settings."""
 FACTS_ROLE = "facts"
 

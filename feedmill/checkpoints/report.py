@@ -84,7 +84,10 @@ def _tables(report: Facts) -> Iterator[str]:
     for name, table in report["tables"].items():
         if "keys" in table:
             yield f"{name}: {count(table['keys'], 'key')}"
-            yield from (_health(slot, figures) for slot, figures in table["slots"].items())
+            for slot, figures in table["slots"].items():
+                yield _health(slot, figures)
+                if keys := figures.get("keys_not_finite"):
+                    yield f"    keys {_some(keys, figures['keys_not_finite_count'])}"
             continue
         yield f"{name}: {count(table['keys_shared'], 'shared key')}, overlap {table['key_overlap']:.6g}"
         yield from (*_one_sided(table, "keys", "  "), *_one_sided(table, "slots", "  "))

@@ -197,6 +197,8 @@ class _Checker:
         for layer in self._layers(folder, found):
             if not (tables := self._folders(layer, found)):
                 found.problem("not_found", f"{layer} is missing, or has no table.")
+            if KEYS in tables and any(storage.name(f.uri) == DATA for f in self._dump.list_folder(tables[KEYS]).files):
+                raise ConfigError(f"{layer} is one table. Name its checkpoint folder, {storage.parent(layer)}.")
             if "HashTable" in tables and {"HBM", "DDR"} & set(self._folders(tables["HashTable"], Findings())):
                 found.problem("old_layout", f"{layer} has the 2023 layout (HashTable/HBM), which is not supported.")
                 return {}

@@ -13,6 +13,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from feedmill import storage
+from feedmill.cli import terminal
 from feedmill.config import JobConfig, describe_field, nearest, own_fields_first
 from feedmill.errors import ConfigError
 from feedmill.yaml_text import load_yaml
@@ -98,12 +99,22 @@ def make_parser(command: str, model: type[JobConfig], own_flags: Flags, position
     return parser
 
 
+def _first_key(model: type[JobConfig]) -> str:
+    return next(key for key in ("input", "train", "test") if key in model.model_fields)
+
+
 def _read_file(path: str, model: type[JobConfig]) -> dict[str, Any]:
     uri = storage.absolute(path)
+    if not storage.stat(uri) and storage.list_folder(uri) != storage.Listing([], []):
+        raise ConfigError(
+            f"{path} is a folder, not a config. Give it with its key, such as {_first_key(model)}={path}."
+        )
     data = storage.read_bytes(uri)
     loaded = load_yaml(data, uri) or {}
     if not isinstance(loaded, dict):
         raise ConfigError(f"{uri} is not a config: it must hold lines of the form `key: value`.")
+    if "columns" in loaded and "recipe" in model.model_fields:
+        raise ConfigError(f"{path} is a recipe, not a config. Write recipe={path}.")
     values = {}
     for written, value in loaded.items():
         key = str(written).replace("-", "_")
@@ -170,6 +181,10 @@ def parse_values(
     for key, value in vars(arguments).items():
         if field := model.model_fields.get(key):
             values[key] = load_yaml(value, _flag(key), model.is_free_form(key)) if takes(field, dict) else value
+    for path, text in dict(overrides).items():
+        is_list = (field := model.model_fields.get(path.replace("-", "_"))) and takes(field, list)
+        if is_list and (earlier := [other for key, other in overrides if key == path and other != text]):
+            terminal.tell(f"Warning: {path}={text} replaces {path}={earlier[0]}. For both, write {path}=[A,B].")
     for path, text in overrides:
         _override(values, path, text, model)
     for key, value in values.items():

@@ -39,6 +39,12 @@ def _tidy_template_name(name: object) -> object:
     return "empty" if name is None else name.strip() if isinstance(name, str) else name
 
 
+def _point_to_chat_handler(name: object) -> object:
+    if isinstance(name, str) and name.lower().startswith("sharegpt"):
+        raise ValueError("ShareGPT data goes through the tokenizer's own chat template. Use ChatHandler")
+    return name
+
+
 def _fit_in_file_names(keys: list[str]) -> list[str]:
     if len(set(keys)) < len(keys) or any("/" in key for key in keys):
         raise ValueError("each entry becomes part of a file name, so none may repeat or hold a slash")
@@ -97,7 +103,7 @@ class TokenizeConfig(RowJobConfig):
     """Required: a Hugging Face tokenizer's hub name, or its folder, local or `s3://`."""
     tokenizer_model: Annotated[Text | None, NOT_IN_KEY] = None
     """Megatron's name for `tokenizer_name_or_path`."""
-    handler_name: HandlerName = ""
+    handler_name: Annotated[HandlerName, BeforeValidator(_point_to_chat_handler)] = ""
     """How a record becomes tokens. Leave it empty for plain text as Megatron-LM writes it."""
     json_keys: Keys = Field(["text"], min_length=1)
     """The fields that hold plain text. Each gives a dataset."""

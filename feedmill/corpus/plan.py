@@ -1,8 +1,9 @@
 """Planning a tokenize run: its tokenizer, handler, subsets and workers. Nothing here writes to the output."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 from feedmill import storage
 from feedmill.corpus.build import SubsetTokenizer
@@ -22,7 +23,7 @@ from feedmill.corpus.sources import find_corpus
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import with_tokens
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
-from feedmill.errors import ConfigError
+from feedmill.errors import ConfigError, FeedmillError
 from feedmill.inputs import Inputs, estimate_mb, name_some, warn_of_repeats
 from feedmill.manifest import library_versions
 from feedmill.planning import Plan, make_plan
@@ -31,7 +32,7 @@ from feedmill.storage import FileInfo
 from feedmill.subsets import Subset, SubsetReader
 from feedmill.workers import Execution, Workload, choose_execution, usable_cores
 
-STAGE_VERSION = 1
+STAGE_VERSION = 2
 """Raise it with any change that makes the same input and settings give other bytes."""
 
 HANDLERS: dict[HandlerName, Callable[[TokenizeConfig, TokenizerSpec], Handler]] = {
@@ -51,6 +52,7 @@ FAST_ENGINE_FROM_MB = 4
 MOST_FILES_OPENED = 1000
 # With more subsets, `check_share` alone gives a sample, and files of one text would all be encoded twice.
 MOST_FIRST_TEXTS_CHECKED = 1000
+LOOKED_AT_ROWS = 100
 
 
 @dataclass
@@ -149,6 +151,23 @@ def settle_chat_data(config: TokenizeConfig, inputs: Inputs) -> TokenizeConfig:
     return TokenizeConfig.parse(config.model_dump() | {"chat_data": "preference" if is_preference else "supervised"})
 
 
+def warn_of_unmapped(config: TokenizeConfig, inputs: Inputs) -> list[str]:
+    """MindSpeed-RL reads these two fields only if asked to, and so do we."""
+    roles = tuple(role for role in ("system", "history") if role not in (config.map_keys or {}))
+    found: set[str] = set()
+    if roles and config.uses_prompt_template and config.handler_name != "AlpacaStyleProcessRewardHandler":
+        with suppress(FeedmillError):  # such as a table without them; any fault is for the run to report
+            for _, (_, record, _) in islice(
+                first_rows(config, Inputs(inputs.files[:1]), Fields({}, roles)), LOOKED_AT_ROWS
+            ):
+                found.update(role for role in roles if isinstance(record, dict) and record.get(role))
+    found -= set((config.map_keys or {}).values())
+    return [
+        f'The field "{role}" is not used. Set map_keys.{role}={role} to use it, or to "" to leave it out.'
+        for role in sorted(found)
+    ]
+
+
 def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:
     """MindSpeed's trainers take every file that matches their pattern as one more key of the same samples."""
     output = config.target
@@ -209,6 +228,5 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
     wants_fast = pending_mb >= FAST_ENGINE_FROM_MB * execution.processes
     checks_first_text = len(pending) <= MOST_FIRST_TEXTS_CHECKED
     build = SubsetTokenizer(handler, tokenizer, wants_fast, config.check_share, execution.threads, checks_first_text)
-    return TokenizePlan(
-        config, tokenizer, work, execution, build, inputs.warnings + tokenizer.warnings(), places, parts
-    )
+    warnings = inputs.warnings + tokenizer.warnings() + warn_of_unmapped(config, inputs)
+    return TokenizePlan(config, tokenizer, work, execution, build, warnings, places, parts)

@@ -7,11 +7,11 @@ from feedmill.config import Model
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.display import Shown, show
 from feedmill.corpus.handlers.base import Handler
-from feedmill.corpus.plan import HANDLERS, find_inputs, find_tokenizer, first_rows, settle_chat_data
+from feedmill.corpus.plan import HANDLERS, find_inputs, find_tokenizer, first_rows, settle_chat_data, warn_of_unmapped
 from feedmill.corpus.readers.rows import Record
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.corpus.tokenizer.engines import Reference, load_engines
-from feedmill.rejects import Reject, RejectError
+from feedmill.rejects import MALFORMED, Reject, RejectError
 
 
 class PreviewedRow(Model):
@@ -55,10 +55,19 @@ def preview(config: TokenizeConfig, count: int) -> Preview:
     handler = HANDLERS[config.handler_name](config, tokenizer.spec)
     engines = load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files)
     encoder, rows = Encoder(tokenizer.spec, engines, check_share=0, check_first=False), []
+    unseen = dict(handler.fields.expected)
     for subset, (line, record, _) in islice(first_rows(config, inputs, handler.fields), count):
+        unseen = {name: key for name, key in unseen.items() if isinstance(record, Reject) or name not in record}
         shown = _show_record(record, handler, encoder, engines.reference)
         if isinstance(shown, Reject):
             rows.append(PreviewedRow(source=subset.file.uri, line=line, dropped=shown.reason, detail=shown.detail))
         else:
             rows.append(PreviewedRow(source=subset.file.uri, line=line, sequences=shown))
-    return Preview(rows, inputs.warnings + tokenizer.spec.warnings() + handler.warnings(encoder.counts))
+    warnings = [*inputs.warnings, *tokenizer.spec.warnings(), *handler.warnings(encoder.counts)]
+    warnings += [
+        f'None of these rows has the field "{name}". If no other has, a run fails: check {key}.'
+        for name, key in (unseen.items() if rows else ())
+    ]
+    if not config.max_malformed and any(row.dropped == MALFORMED for row in rows):
+        warnings.append("A run fails on a malformed row, unless max_malformed allows it.")
+    return Preview(rows, warnings + warn_of_unmapped(config, inputs))

@@ -58,7 +58,8 @@ class Converted:
     keys: Any = None
     problems: dict[int, str] = field(default_factory=dict)
     """By row."""
-    truncated: Array | None = None
+    counted: dict[str, Array] = field(default_factory=dict)
+    """For each count of the report, which rows add to it."""
 
 
 def _problems(
@@ -129,7 +130,7 @@ def _convert_multi(cells: Any, column: Column, missing: list[str]) -> Converted:
     if not column.truncate:
         why = f"values, but its length is {column.length} (raise it, or set truncate)"
         problems |= {row: f"has {counts[row]} {why}" for row in np.flatnonzero(counts > column.length).tolist()}
-    return Converted(values, lambda: counts == 0, keys, problems, counts > column.length)
+    return Converted(values, lambda: counts == 0, keys, problems, {"truncated_cells": counts > column.length})
 
 
 def _fits_float32(numbers: Array) -> Array:
@@ -157,7 +158,8 @@ def _convert_dense(texts: Texts, column: Column, missing: list[str]) -> Converte
     problems |= _problems(texts, ~is_number & ~is_missing, "not a number (if it means none, list it in missing)")
     with np.errstate(all="ignore"):
         stored = numbers if column.has_slot else _narrowest(numbers.astype(np.float32))
-    return Converted(stored.take(texts.codes), texts.missing_cells, problems=problems)
+    counted = {"missing_numbers_filled": texts.missing_cells()} if is_missing.any() else {}
+    return Converted(stored.take(texts.codes), texts.missing_cells, problems=problems, counted=counted)
 
 
 def _convert_label(texts: Texts, column: Column) -> Converted:

@@ -87,6 +87,12 @@ def _guess(name: str, cells: Cells, is_label: bool) -> str:
         return _as_label(distinct - USUAL_MARKERS)
     if len(distinct) == len(present) >= 100 and not any(map(_is_number, distinct)):
         return "ignored"
+    if (
+        len(present) >= 100
+        and present[0].isdecimal()
+        and present == [str(int(present[0]) + n) for n in range(len(present))]
+    ):
+        return "ignored"  # it only counts the rows
     numbers, markers = distinct - USUAL_MARKERS, sorted(distinct & USUAL_MARKERS)
     is_code = ID_NAME.fullmatch(name) or any(re.match(r"0\d", cell) for cell in numbers)
     if numbers and all(map(_is_number, numbers)) and not is_code:
@@ -100,11 +106,13 @@ def draft_recipe(uri: str) -> str:
     counts = {name: len({str(cell) for cell in cells if cell}) for name, cells in columns.items()}
     names = list(columns)
     labels = [name for name in names if LABEL_NAME.fullmatch(name)]
-    labels = labels or [name for name in (names[-1], names[0]) if counts[name] == 2][:1]
+    two_valued = [] if labels else [name for name in names if counts[name] == 2]
+    labels = labels or [name for name in (names[-1], names[0]) if name in two_valued][:1]
     lines = [
         "# A draft from the table's first rows. Check every role, and above all the label and its values.",
         "# Roles: categorical, multi, dense, label, ignored.",
-        *([] if labels else ["# No column looks like the label. Choose one."]),
+        *([] if labels and not two_valued else ["# No column has a label's name. Choose the label yourself."]),
+        *([f"# It could be any of these, with two values: {json.dumps(two_valued)}"] if two_valued else []),
         f"header: {_quote(has_header)}  # check this: a first line that is a header is no row",
         "columns:",
     ]

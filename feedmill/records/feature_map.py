@@ -96,9 +96,9 @@ class FeatureMap:
             ids[is_unknown] = hash_into(keys.filter(is_unknown), slot.offset, slot.unknown_ids, column)
         return ids, ~np.append(entries["is_hashed"], True)[places]
 
-    def id_of(self, column: str, value: str | None) -> int | None:
+    def id_of(self, column: str, value: str | int | None) -> int | None:
         """The id that records have for a value, given as the map lists it."""
-        (number,), _ = self.look_up(column, pa.array([value or MISSING], pa.large_string()))
+        (number,), _ = self.look_up(column, pa.array([MISSING if value is None else str(value)], pa.large_string()))
         return None if number == NO_ID else int(number)
 
     def value_of(self, number: int) -> tuple[str, str | None]:

@@ -32,6 +32,16 @@ def _write_rejects(plan: WritePlan, write: Write) -> None:
         write_reject(source, line, Reject(LEFT_OVER), write)
 
 
+def _doubts(plan: WritePlan) -> Iterator[str]:
+    columns = plan.scan.recipe.used
+    if not any(column.role == "label" for column in columns.values()):
+        yield "The recipe has no column with the role label, so the records have none."
+    with_several = {name for item in plan.done for name in item.receipt.tally.fields_seen}
+    for name, column in columns.items():
+        if (column.length or 1) > 1 and name not in with_several:
+            yield f'No cell of column "{name}" has several values. Check its separator, {column.separator!r}.'
+
+
 def _describe_map(plan: WritePlan) -> MapReport:
     mapping, fields = plan.mapping, set(SlotReport.model_fields)
     return MapReport(
@@ -64,7 +74,7 @@ def publish_records(plan: WritePlan, written: list[Written], publisher: Publishe
         **report_basics("records", config, "pyarrow"),
         outputs=[],
         rows=plan.rows,
-        warnings=scan.warnings + plan.mapping.warnings,
+        warnings=scan.warnings + plan.mapping.warnings + list(_doubts(plan)),
         key=key_of([file.model_dump() for file in files], [file.key for file in new_files.values()], scanned),
         features={
             feature: Feature(dtype=recipe.dtype_of(feature), width=width, columns=recipe.features[feature])

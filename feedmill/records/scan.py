@@ -67,6 +67,8 @@ class _Scanned:
     rows: bytes
     keys: bytes
     counts: Counter[str]
+    with_several: set[str]
+    """The multi columns in which a cell has several values."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class SubsetScanner:
         is_kept[list(rejects)] = False
 
         arrays, key_tables, ranges, counts = [_narrowed(chunk.lines[is_kept])], [], {}, Counter[str]()
+        with_several = set()
         for name, converted in columns.items():
             values = converted.values[is_kept] if rejects else converted.values
             if used[name].is_category:
@@ -104,22 +107,25 @@ class SubsetScanner:
                 key_tables.append(table)
             elif used[name].has_slot and len(present := values[~converted.find_empty()[is_kept]]):
                 ranges[name] = (present.min(), present.max())
-            if converted.truncated is not None:
-                counts["truncated_cells"] += int(converted.truncated[is_kept].sum())
+            counts.update({what: int(flags[is_kept].sum()) for what, flags in converted.counted.items()})
+            if values.ndim > 1 and (values[:, 1:] != PADDING).any():
+                with_several.add(name)
             arrays.append(_narrowed(values) if used[name].role == "label" else values)
         summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges)
-        return _Scanned(chunk, summary, pack_arrays(arrays), pack_tables(key_tables), counts)
+        return _Scanned(chunk, summary, pack_arrays(arrays), pack_tables(key_tables), counts, with_several)
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
         rejects, summaries, counts, lines, read = RejectLog(files), list[Any](), Counter[str](), 0, 0
+        with_several: set[str] = set()
         chunks = csv_chunks(reader) if reader.subset.layout["format"] == "csv" else parquet_chunks(reader, self.recipe)
         for scanned in map_in_order(self._scan, chunks, self.threads):
             rejects.add(scanned.chunk.rejects)
             counts.update(scanned.counts)
+            with_several |= scanned.with_several
             lines, read = scanned.chunk.last_line, read + scanned.summary.rows + len(scanned.chunk.rejects)
             if scanned.summary.rows:
                 files.put(f"rows.{len(summaries)}", scanned.rows)
                 files.put(f"keys.{len(summaries)}", scanned.keys)
                 summaries.append(scanned.summary.model_dump())
         files.put(SUMMARY_ROLE, json.dumps(summaries).encode())
-        return Tally(rows=rejects.rows(read), lines=lines, counts=+counts)
+        return Tally(rows=rejects.rows(read), lines=lines, counts=+counts, fields_seen=sorted(with_several))

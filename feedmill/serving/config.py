@@ -12,7 +12,7 @@ class ServingConfig(ProfileJobConfig):
     """Merge the profiles of a vLLM or MindIE server's processes into one trace and each request's latencies."""
 
     baseline: Text | None = None
-    """The output folder of an earlier run. The summary then shows what got slower."""
+    """The output folder of an earlier run, or a plan's `latest`. The summary then shows what got slower."""
     request: Texts | None = None
     """The trace shows only these requests, named by any of their ids, and what ran meanwhile without naming one."""
     trace: bool = True

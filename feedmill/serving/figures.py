@@ -8,7 +8,7 @@ from feedmill.config import Model
 from feedmill.numeric import Array
 from feedmill.serving.events import Events
 from feedmill.serving.kvcache import USAGE, CacheSamples
-from feedmill.serving.requests import Requests
+from feedmill.serving.requests import NEVER, Requests
 from feedmill.serving.steps import batch_sizes, scheduling_rows
 from feedmill.traces import by_track
 
@@ -45,6 +45,8 @@ class SlowRequest(Model):
 class Figures(Model):
     requests: int
     finished: int
+    oldest_unfinished: tuple[str, float] | None = None
+    """The first request that was not seen to end, and the milliseconds from its arrival to the last event."""
     latencies_ms: dict[str, Spread]
     """`first_token`, `per_output_token`, `queue_wait` and `total`, each if any request has it."""
     requests_per_second: float | None
@@ -116,9 +118,12 @@ def gather_figures(events: Events, requests: Requests, samples: CacheSamples) ->
     start_ns, end_ns = (requests.arrival_ns[whole].min(), requests.end_ns[whole].max()) if len(whole) else (0, 0)
     busy_ns = end_ns - start_ns - np.diff(events.pauses_ns.clip(start_ns, end_ns)).sum()
     per_second, tokens = 1e9 / busy_ns if busy_ns > 0 else np.nan, requests.reply_tokens[whole]
+    unfinished = sound[~requests.is_finished[sound] & (requests.arrival_ns[sound] != NEVER)]
+    ages = [(events.ids.rids[code], (events.end_ns.max() - requests.arrival_ns[code]) / 1e6) for code in unfinished[:1]]
     return Figures(
         requests=len(requests.listed),
         finished=len(whole),
+        oldest_unfinished=ages[0] if ages else None,
         latencies_ms={name: spread for name, values in latencies.items() if (spread := _spread(values / 1e6))},
         requests_per_second=_known(len(whole) * per_second),
         output_tokens_per_second=None if np.isnan(tokens).all() else _known(np.nansum(tokens) * per_second),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from feedmill import storage
 from feedmill.bundles import BundlePlan
 from feedmill.errors import ConfigError
+from feedmill.latest import follow_latest
 from feedmill.outputs import Output
 from feedmill.receipts import Stage
 from feedmill.serving.config import ServingConfig
@@ -27,6 +28,7 @@ class ServingPlan:
 
 
 def _read_baseline(folder: str, own: Output) -> Figures:
+    folder = follow_latest(folder)
     if storage.real(folder) == storage.real(own.folder):
         raise ConfigError("baseline is the output folder, which this run replaces. Choose another output.")
     if not (manifest := Output.in_folder(folder, own.name).read_manifest()):

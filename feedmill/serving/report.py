@@ -15,7 +15,7 @@ LATENCIES = {
 }
 PERCENTILES = ("p50", "p90", "p99")
 NOTABLY_SLOWER = 1.05
-SHOWN_ROWS = 20
+SHOWN_ROWS, SHOWN_SPANS = 20, 8
 
 
 class Slowdown(Model):
@@ -74,6 +74,8 @@ def _lines(report: ServingReport) -> Iterator[str]:
         f"{report.folder}: {count(figures.requests, 'request')}, {figures.finished:,} seen from arrival to end, "
         f"on {count(len(report.hosts), 'host')}."
     )
+    if oldest := figures.oldest_unfinished:
+        yield f"The oldest request without an end, {oldest[0]}, arrived {_time(oldest[1])} before the last event."
     if throughput := _throughput(figures):
         before = (
             f" The baseline had {earlier}." if report.baseline and (earlier := _throughput(report.baseline)) else ""
@@ -128,10 +130,15 @@ def summarize(report: ServingReport) -> Summary:
         ]
         for each in report.slower[:SHOWN_ROWS]
     ]
+    spans = [
+        [name, f"{each.count:,}", *map(_time, (each.mean * each.count, each.p50, each.p99))]
+        for name, each in list(report.figures.spans_ms.items())[:SHOWN_SPANS]
+    ]
     slow_header = ["Request", "Total", "Queued", "Prefill", "Decode", "In", "Out", "Preempted", "KV peak", "Batch"]
     tables = [
         Table("Latencies", ["", "Requests", *PERCENTILES, "Most"], latencies),
         Table("Slower than the baseline", ["", "Before", "Now", "Change"], slower),
         Table("Slowest requests", slow_header, list(map(_slow_row, report.figures.slowest))),
+        Table("Spans with the most time", ["Span", "Count", "Total", "p50", "p99"], spans),
     ]
     return Summary(list(_lines(report)), tables, list(_charts(report)))

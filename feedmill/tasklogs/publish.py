@@ -17,6 +17,7 @@ from feedmill.storage import Write
 from feedmill.summaries import count
 from feedmill.tasklogs import build, kernels
 from feedmill.tasklogs.facts import DeviceFacts
+from feedmill.tasklogs.lines import title_of
 from feedmill.tasklogs.plan import TasklogsPlan
 from feedmill.tasklogs.report import DeviceReport, TasklogsReport
 
@@ -26,8 +27,10 @@ REPORTED_KERNELS = 20
 
 def _warnings(device: DeviceReport, done: DoneBundle) -> Iterator[str]:
     counts, suspects = device.counts, device.suspect_pairs
+    hung = [title_of((task.kernel_name, task.kernel_type)) for task in device.never_ended if task.is_last_on_stream]
     found = {
-        f"{count(device.unmatched, 'unmatched record')} (see the table Unmatched)": device.unmatched,
+        f"{name_some(hung, 3)} never ended": len(hung),
+        f"{count(device.unmatched, 'unmatched record')} (see Unmatched in {build.DATABASE})": device.unmatched,
         f"{count(counts.bad_magic, 'damaged record')}": counts.bad_magic,
         f"{count(counts.skipped_bytes, 'byte')} outside whole records": counts.skipped_bytes,
         f"{count(counts.missing_slices, 'missing slice')}": counts.missing_slices,

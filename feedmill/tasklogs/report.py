@@ -28,7 +28,11 @@ class TasklogsReport(Report):
 
 def _describe_open(device: DeviceReport, task: OpenTask) -> str:
     started = datetime.fromtimestamp(task.start_unix_ns // 1000 / 10**6, UTC).isoformat(timespec="microseconds")
-    why = "" if task.is_last_on_stream else " Its stream went on, so its end record may be lost."
+    why = (
+        " Nothing ran after it on its stream, so it may have hung."
+        if task.is_last_on_stream
+        else " Its stream went on, so its end record may be lost."
+    )
     return (
         f"Never ended: {title_of((task.kernel_name, task.kernel_type))} on {device.name}, "
         f"stream {task.stream_id}, task {task.task_id}, started {started}.{why}"

@@ -233,3 +233,15 @@ def test_drift_needs_an_earlier_step_and_a_padded_golden_step_is_found():
 def test_the_passing_config_keeps_the_tolerances_that_it_builds_on():
     write_table("test/t", [1], embedding=[[1002]]), write_table("golden/t", [1], embedding=[[1000]])
     assert diff(**diff(tolerances={"t/embedding": {"rtol": 1e-3}})["passing_config"])["verdict"] == "match"
+
+
+def test_health_names_the_keys_whose_rows_are_not_finite():
+    write_table("test/t", [9, 3, 5, 1], embedding=[[np.nan, np.nan], [1, 1], [0, np.inf], [2, 2]])
+    assert diff(golden=None)["tables"]["t"]["slots"]["embedding"]["keys_not_finite"] == ["5", "9"]
+    assert "keys (2): 5, 9" in cli("diff", "test").out
+
+
+def test_a_tables_own_folder_is_refused_with_the_folder_to_name():
+    write_table("test/t", [1])
+    with pytest.raises(ConfigError, match=r"is one table\. Name its checkpoint folder"):
+        diff("test/t", None)

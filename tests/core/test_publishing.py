@@ -93,7 +93,7 @@ def test_only_our_own_files_are_removed(root):
     publish(root, OLD)
     report = publish(root, NEW)
     assert visible(root) == NEW | {"c_theirs.bin": b"theirs"}
-    assert "Removed c_gone.bin, c_gone.idx" in report.warnings[1]
+    assert "Removed c_gone.bin, c_gone.idx" in report.warnings[0]
 
 
 def test_folders_that_held_only_old_files_go_with_them(tmp_path):

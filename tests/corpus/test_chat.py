@@ -354,3 +354,15 @@ def test_a_variable_that_the_template_lacks_is_named():
 def test_a_conversation_that_is_no_list_is_malformed(value):
     with pytest.raises(InputError, match="not a list of messages"):
         run([{"conversations": value}])
+
+
+def test_a_tool_calls_null_content_is_empty_for_a_template_that_needs_text():
+    template = WITH_TOOLS.replace("{{ m.content }}", "{{ m.content + '' }}")
+    run([[*chat("sum"), calling({"a": 1}, content)] for content in (None, "")], template)
+    with_null, with_empty = read_key("labels")
+    assert with_null == with_empty
+
+
+def test_an_unknown_sharegpt_role_is_told_sharegpts_roles():
+    with pytest.raises(InputError, match="'bot', not one of system, human, gpt"):
+        run([{"conversations": [{"from": "bot", "value": "Hi"}]}])

@@ -171,3 +171,23 @@ def test_verify_against_finds_every_kind_of_difference(documents, code, message)
     write_dataset("old", [[[1, 2], [3]]]), write_dataset("new", documents, code)
     outcome = cli("verify", "new", "--against", "old")
     assert (outcome.status, message in outcome.out) == (1, True)
+
+
+def test_preview_warns_of_what_would_fail_a_run():
+    put("in.jsonl", [ROWS[0], {"instruction": "A", "output": {}}])
+    keys = SFT | {
+        "input": "in.jsonl",
+        "output_prefix": "c",
+        "tokenizer_model": folder_of(GPT2),
+        "map_keys.query": "ctx",
+    }
+    warnings = cli("preview", *(f"{key}={value}" for key, value in keys.items())).err
+    assert 'None of these rows has the field "ctx"' in warnings
+    assert "A run fails on a malformed row" in warnings
+
+
+def test_a_system_field_that_map_keys_does_not_mention_is_warned_of():
+    put("in.jsonl", [ROWS[0], ROWS[0] | {"system": "Be brief.", "history": []}])
+    assert [text[:30] for text in tokenize(**SFT).warnings] == ['The field "system" is not used']
+    for name in ("system", ""):
+        assert tokenize(**SFT, map_keys={"system": name}, output_prefix=f"out{name}/d").warnings == []

@@ -24,7 +24,7 @@ TEXTS = some_texts(30)
 
 
 def words(*more):
-    return ["tokenize", "input=in.jsonl", "output_prefix=out/c", f"tokenizer_model={folder_of(GPT2)}", *more]
+    return ["tokenize", "--input=in.jsonl", "output_prefix=out/c", f"tokenizer_model={folder_of(GPT2)}", *more]
 
 
 def test_a_rerun_is_cached_and_an_append_rebuilds_one_subset(prefect, root):

@@ -337,3 +337,21 @@ def test_parquet_on_s3_gives_the_records_of_a_local_file(bucket):
     columns = {"a": "categorical", "label": "label"}
     expected = records(columns, train="t.parquet").outputs
     assert records(columns, train=remote, output="remote", subset_mb=0.001).outputs == expected
+
+
+def test_a_draft_lists_the_columns_that_could_be_the_label_and_ignores_a_row_counter():
+    draft = cli(
+        "recipe", table("a.csv", "fraud,ride_id,weekend", *(f"{n % 2},{n + 7},{n // 60}" for n in range(100)))
+    ).out
+    assert 'with two values: ["fraud", "weekend"]' in draft
+    assert "  ride_id: ignored" in draft
+
+
+def test_likely_slips_in_a_recipe_are_warned_of_and_filled_numbers_counted():
+    table("train.csv", "a|b,", "c,1", "d,")
+    columns = {"tags": {"role": "multi", "length": 2, "separator": ";"}, "n": "dense"}
+    report = records(columns)
+    assert [text[:24] for text in report.warnings] == ["The recipe has no column", 'No cell of column "tags"']
+    assert report.counts == {"missing_numbers_filled": 2}
+    assert len(records(columns | {"tags": {"role": "multi", "length": 2}}, output="other").warnings) == 1
+    assert "Write recipe=recipe.yaml" in cli("records", "recipe.yaml").err

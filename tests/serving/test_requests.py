@@ -125,7 +125,8 @@ def test_queue_waits_follow_the_rule_for_any_order_of_events():
 
 def test_an_unfinished_request_keeps_its_place_and_has_empty_cells():
     profile([event("httpReq", 0.5, "cut"), *call("whole", 1)])
-    assert serving().figures.finished == 1
+    figures = serving().figures
+    assert (figures.finished, figures.oldest_unfinished[0]) == (1, "cut")
     assert list(rows("out/request.csv")[0].values()) == [
         *("cut", "2026-05-28T20:26:40.000500000Z", "", "", "", "", "", "", "1780000000000.500000")
     ]
@@ -181,7 +182,8 @@ def test_a_baseline_shows_what_got_slower():
     assert ["Total time, p99", "10.00 ms", "20.00 ms", "+100%"] in slower
     assert [row[0] for row in slower if row[0].startswith("Span")] == ["Span forward, mean"]
     serving(output="old")
-    assert serving(baseline="old").slower == []
+    Path("latest").write_text('{"format_version": 1, "date": "2026-01-01", "folder": "old", "path": ""}')
+    assert serving(baseline="latest").slower == []
     for folder in ("before", "out"):
         with pytest.raises(ConfigError, match="baseline"):
             serving(baseline=folder)

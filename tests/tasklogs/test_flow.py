@@ -68,7 +68,9 @@ def test_a_kernel_that_never_ends_is_named_first():
     host = {"compact.task_track": launch(50, task=3), "additional.hash_dic": b"7:Hangs"}
     records = [record(START, 10, 1), record(START, 20, 2), record(END, 30, 2), record(START, 50, 3)]
     capture(numbered(records), host=host)
-    hung, lost, *_ = summarize(tasklogs()).lines
+    hung, lost, *_ = summarize(report := tasklogs()).lines
+    assert hung.endswith("it may have hung.")
+    assert report.warnings[0].startswith(f"{DEVICE}: Hangs never ended;")
     assert hung.startswith(f"Never ended: Hangs on {DEVICE}, stream 1, task 3, started 2026-05-28T20:26:40")
     assert lost.endswith("Its stream went on, so its end record may be lost.")
 

@@ -148,7 +148,15 @@ class Chats(SampleHandler):
 
     def _render_record(self, record: Record, reader: ChatReader) -> list[Rendered]:
         chats = reader.preference(record) if self._is_preference else reader.supervised(record)
-        return [self._render_chat(chat) for chat in chats]
+        try:
+            return [self._render_chat(chat) for chat in chats]
+        except RejectError as error:
+            lacks_content = any("content" not in message for chat in chats for message in chat.messages)
+            if not (lacks_content and error.reject.reason == "template_error"):
+                raise
+        # OpenAI gives a tool call null as its content, where many templates need a text.
+        filled = (replace(chat, messages=[{"content": ""} | each for each in chat.messages]) for chat in chats)
+        return [self._render_chat(chat) for chat in filled]
 
     def _render_chat(self, chat: Chat) -> Rendered:
         messages = chat.messages

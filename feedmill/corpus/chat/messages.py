@@ -79,11 +79,13 @@ class ChatReader:
     def _message(self, turn: object, field: str) -> Message:
         if not isinstance(turn, dict):
             raise malformed(f'field "{field}" holds {describe_type(turn)}, not a message')
-        turn = _from_sharegpt(turn) if turn.get("from") and not turn.get("role") else turn
+        is_sharegpt = turn.get("from") and not turn.get("role")
+        turn = _from_sharegpt(turn) if is_sharegpt else turn
         # As apply_chat_template does. A columnar file has nulls for the keys of other messages.
         message = {key: value for key, value in turn.items() if value is not None}
         if message.get("role") not in ROLES:
-            raise malformed(f'field "{field}" has the role {message.get("role")!r:.40}, not one of {", ".join(ROLES)}')
+            known = ", ".join(["system", *SHAREGPT_ROLES] if is_sharegpt else ROLES)
+            raise malformed(f'field "{field}" has the role {message.get("role")!r:.40}, not one of {known}')
         functions, content = called_functions(message), message.get("content")
         if content is None and not functions:
             reason = "no_answer" if message["role"] == "assistant" else "empty_text"
