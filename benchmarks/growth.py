@@ -39,10 +39,15 @@ def main() -> None:
                 costs[f"gigatoken, {size}"].append(measure(peer))
                 costs[f"feedmill, {size}"].append(tokenize(source))
                 check_same(ours.glob("*.bin"), [theirs])
-        costs["feedmill, ten times it, one worker *"].append(tokenize(large, "workers=1"))
+            costs["feedmill, ten times it, one worker"].append(tokenize(large, "workers=1"))
+        costs["feedmill, the corpus, reference engine *"].append(tokenize(arguments.corpus, "engine=reference"))
+        costs["The same with one worker *"].append(tokenize(arguments.corpus, "engine=reference", "workers=1"))
         for count in FILE_COUNTS:
             costs[f"feedmill, {count:,} files of one document *"].append(tokenize(folder / str(count)))
-    print_table(costs, {f"feedmill, {size}": f"gigatoken, {size}" for size in ("the corpus", "ten times it")})
+    baselines = {f"feedmill, {size}": f"gigatoken, {size}" for size in ("the corpus", "ten times it")}
+    baselines["feedmill, ten times it, one worker"] = "feedmill, ten times it"
+    baselines["The same with one worker *"] = "feedmill, the corpus, reference engine *"
+    print_table(costs, baselines)
     for tool in ("gigatoken", "feedmill"):
         small, big = (medians(costs[f"{tool}, {size}"]).wall_seconds for size in ("the corpus", "ten times it"))
         print(f"\n{tool}: {(big - small) / (len(text) * (LARGE_COPIES - 1) / 10**9):.3g} s for each further GB", end="")

@@ -104,6 +104,8 @@ def test_without_a_golden_side_every_slots_health_is_checked(value, verdict):
         "nan": 0,
         "inf": 0,
         "zero_rows": 1,
+        "keys_not_finite": [],
+        "keys_not_finite_count": 0,
         "max_magnitude": 4,
         "l2_norm": 5,
         "max_row_norm": 5,
