@@ -6,11 +6,7 @@ from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.export import write_export
 from feedmill.checkpoints.findings import EXIT_STATUSES
 from feedmill.checkpoints.judging import Facts
-from feedmill.checkpoints.plan import (
-    Outcome,
-    identity,
-    stage_of,
-)
+from feedmill.checkpoints.plan import Outcome, identity, stage_of
 from feedmill.checkpoints.report import CheckpointReport
 from feedmill.checkpoints.survey import Survey
 from feedmill.checkpoints.tables import Table

@@ -44,7 +44,9 @@ def stored_decoder(output: Output, manifest: Report) -> Decode | None:
     from feedmill.corpus.tokenizer.resolve import stored_pipelines
 
     used, config = manifest.model_dump(include={"tokenizer"})["tokenizer"], manifest.config
-    own = Output.at_prefix(output.prefix, JobConfig(work_dir=config["work_dir"], work_name=config.get("work_name")))
+    own = Output.at_prefix(output.prefix, JobConfig(work_dir=config.get("work_dir"), work_name=config.get("work_name")))
+    if storage.is_local(output.folder) and not storage.is_local(own.work_folder):
+        return None  # a look at local files must not wait for a server
     added = used.get("added_tokens", {})
     for fingerprint, pipeline in stored_pipelines(own.work_folder):
         if used["fingerprint"] == with_new_tokens(fingerprint, added):

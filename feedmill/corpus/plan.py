@@ -156,10 +156,9 @@ def warn_of_unmapped(config: TokenizeConfig, inputs: Inputs) -> list[str]:
     roles = tuple(role for role in ("system", "history") if role not in (config.map_keys or {}))
     found: set[str] = set()
     if roles and config.uses_prompt_template and config.handler_name != "AlpacaStyleProcessRewardHandler":
+        rows = first_rows(config, Inputs(inputs.files[:1]), Fields({}, roles))
         with suppress(FeedmillError):  # such as a table without them; any fault is for the run to report
-            for _, (_, record, _) in islice(
-                first_rows(config, Inputs(inputs.files[:1]), Fields({}, roles)), LOOKED_AT_ROWS
-            ):
+            for _, (_, record, _) in islice(rows, LOOKED_AT_ROWS):
                 found.update(role for role in roles if isinstance(record, dict) and record.get(role))
     found -= set((config.map_keys or {}).values())
     return [

@@ -76,6 +76,12 @@ def _as_label(distinct: set[str]) -> str:
     return f"{{role: label, values: {_quote({cell: number for number, cell in enumerate(ordered)})}}}"
 
 
+def _only_counts_rows(cells: list[str]) -> bool:
+    if len(cells) < 100 or not re.fullmatch(r"[0-9]{1,18}", cells[0]):
+        return False
+    return cells == [str(int(cells[0]) + number) for number in range(len(cells))]
+
+
 def _guess(name: str, cells: Cells, is_label: bool) -> str:
     present = [cell for cell in cells if cell]
     if not present:
@@ -87,12 +93,8 @@ def _guess(name: str, cells: Cells, is_label: bool) -> str:
         return _as_label(distinct - USUAL_MARKERS)
     if len(distinct) == len(present) >= 100 and not any(map(_is_number, distinct)):
         return "ignored"
-    if (
-        len(present) >= 100
-        and present[0].isdecimal()
-        and present == [str(int(present[0]) + n) for n in range(len(present))]
-    ):
-        return "ignored"  # it only counts the rows
+    if _only_counts_rows(present):
+        return "ignored"
     numbers, markers = distinct - USUAL_MARKERS, sorted(distinct & USUAL_MARKERS)
     is_code = ID_NAME.fullmatch(name) or any(re.match(r"0\d", cell) for cell in numbers)
     if numbers and all(map(_is_number, numbers)) and not is_code:

@@ -12,12 +12,7 @@ import pyarrow.compute as pc
 from feedmill.numeric import Array
 from feedmill.receipts import Tally, WorkFiles
 from feedmill.records.cells import PADDING, Converted, convert
-from feedmill.records.chunks import (
-    SUMMARY_ROLE,
-    ChunkSummary,
-    pack_arrays,
-    pack_tables,
-)
+from feedmill.records.chunks import SUMMARY_ROLE, ChunkSummary, pack_arrays, pack_tables
 from feedmill.records.csv_tables import csv_chunks
 from feedmill.records.parquet_tables import parquet_chunks
 from feedmill.records.recipe import Recipe
