@@ -169,7 +169,10 @@ class Scene:
         assert _data(after) == _data(self.new)
         assert _shape(after) == _shape(self.new)
         receipts = [path for path in before.keys() & after if re.search(r"[0-9a-f]{64}\.json$", path)]
-        assert may_rebuild or self.name == "parts" or [path for path in receipts if before[path] != after[path]] == []
+        # Work that is done again gets files with new names.
+        names = re.compile(rb"[0-9a-f]{32}\.work").findall
+        redone = [path for path in receipts if names(before[path]) != names(after[path])]
+        assert may_rebuild or self.name == "parts" or redone == []
         assert os.listdir("tmp") == []
         assert not (storage.is_s3(self.root) and self.s3.open_uploads(self.root))
         assert not any(path.is_dir() and not any(path.iterdir()) for path in Path(self.out).glob("[!.]*"))
