@@ -47,9 +47,10 @@ class MergeReport(Report):
 
 def warn_of_replaced(output: Output, files: list[OutputFile]) -> list[str]:
     """Before `files` are published."""
-    before = {file.path: file for file in manifest.outputs} if (manifest := output.read_manifest()) else {}
     # A part lies in a folder, and its name changes with its content.
-    datasets = (file for file in files if file.path.endswith((".bin", ".idx")) and "/" not in file.path)
+    if not (datasets := [file for file in files if file.path.endswith((".bin", ".idx")) and "/" not in file.path]):
+        return []
+    before = {file.path: file for file in manifest.outputs} if (manifest := output.read_manifest()) else {}
     if not storage.stat_many(output.uri(file.path) for file in datasets if before.get(file.path) != file):
         return []
     return [

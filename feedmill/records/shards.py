@@ -8,7 +8,7 @@ import gzip
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -65,14 +65,14 @@ def cut_into(total: int, size: int) -> list[int]:
     return [min(size, total - start) for start in range(0, total, size)]
 
 
-def _read_rows(chunk: StoredChunk, ids_receipt: Receipt, stage: Stage, form: Format) -> Array:
+def _read_rows(chunk: StoredChunk, ids_receipt: Receipt, skipped: int, stage: Stage, form: Format) -> Array:
     recipe, slots, columns = form.recipe, form.layout.slots, chunk.read_rows(form.recipe)[1]
     ids = dict(zip(recipe.categories, unpack_arrays(stage.read_bytes(ids_receipt, DATA_ROLE)), strict=True))
-    rows = np.empty(chunk.summary.rows, form.row_type)
+    rows = np.empty(chunk.summary.rows - skipped, form.row_type)
     for feature, names in recipe.features.items():
         values = []
         for name in names:
-            column = columns[name]
+            column = columns[name][skipped:]
             if name in ids:  # the code of padding is -1, and so finds the id that is appended
                 column = np.append(ids[name], slots[name].padding_id or 0).astype(rows[feature].dtype).take(column)
             elif name in slots:
@@ -126,8 +126,11 @@ class WriteUnit:
         return stage.key(content, self.skipped_rows, self.file_rows)
 
     def _batches(self, stage: Stage, form: Format, sizes: list[int]) -> Iterator[Array]:
-        blocks = (_read_rows(chunk, ids, stage, form) for chunk, ids in self.chunks)
-        batches = _rebatch(chain([next(blocks)[self.skipped_rows :]], blocks), sizes)
+        blocks = (
+            _read_rows(chunk, ids, 0 if number else self.skipped_rows, stage, form)
+            for number, (chunk, ids) in enumerate(self.chunks)
+        )
+        batches = _rebatch(blocks, sizes)
         if form.shuffle_seed is None:
             yield from batches
             return
