@@ -274,10 +274,7 @@ def test_a_first_run_fetches_its_input_once(name, bucket, s3):
     tokenize(
         input=put(f"{bucket}/{name}", data), seq_length=2, on_too_long="truncate", handler_name="GeneralPretrainHandler"
     )
-    ranges = [
-        each["HTTP_RANGE"][6:].split("-") for each in s3.requests if name in each["PATH_INFO"] and "HTTP_RANGE" in each
-    ]
-    assert size_bytes <= sum(int(last) - int(first) + 1 for first, last in ranges) < 1.2 * size_bytes
+    assert size_bytes <= s3.fetched_bytes(name) < 1.2 * size_bytes
 
 
 def test_planning_many_files_opens_none_and_makes_few_tasks(monkeypatch):

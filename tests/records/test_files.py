@@ -187,7 +187,7 @@ def test_s3_copies_large_records_on_the_server(bucket, s3):
     records(COLUMNS, train=day("a", 0, 70_000))
     s3.reset()
     records(COLUMNS, train="a", output=bucket)
-    assert 0 < s3.fetched_bytes < len(record_files()["train/a.tfrecord"]) / 2
+    assert 0 < s3.fetched_bytes() < len(record_files()["train/a.tfrecord"]) / 2
     assert record_files(bucket) == record_files()
     assert cli("verify", bucket).status == 0
 

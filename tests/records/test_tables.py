@@ -212,7 +212,7 @@ def test_a_table_is_not_read_just_to_cut_it(bucket, s3):
     for follows_quotes in (False, True):
         s3.reset()
         cuts.append(cut_rows(storage.stat(uri), recipe, 7_000_500, follows_quotes))
-        fetched.append(s3.fetched_bytes)
+        fetched.append(s3.fetched_bytes())
     assert cuts[0] == cuts[1]
     assert [subset.start for subset in cuts[0]] == [0, 7_001_000, 14_001_000]
     assert fetched[0] < 6 * 2**20 < 20 * 10**6 <= fetched[1]  # a look at one place fetches 1 MiB

@@ -182,6 +182,7 @@ def test_a_baseline_shows_what_got_slower():
     assert ["Total time, p99", "10.00 ms", "20.00 ms", "+100%"] in slower
     assert [row[0] for row in slower if row[0].startswith("Span")] == ["Span forward, mean"]
     serving(output="old")
+    assert serving(baseline="old").slower == []
     Path("latest").write_text('{"format_version": 1, "date": "2026-01-01", "folder": "old", "path": ""}')
     assert serving(baseline="latest").slower == []
     for folder in ("before", "out"):

@@ -45,12 +45,10 @@ class S3Server:
         """`mishaps` are by the request's number."""
         self.faults.clear(), self.requests.clear(), self.mishaps.clear()
 
-    @property
-    def fetched_bytes(self):
+    def fetched_bytes(self, path_part=""):
         """Of the ranges that were asked for since the last reset."""
-        ranges = (
-            each["HTTP_RANGE"].removeprefix("bytes=").split("-") for each in self.requests if "HTTP_RANGE" in each
-        )
+        asked = (each for each in self.requests if path_part in each["PATH_INFO"] and "HTTP_RANGE" in each)
+        ranges = (each["HTTP_RANGE"].removeprefix("bytes=").split("-") for each in asked)
         return sum(int(last) - int(first) + 1 for first, last in ranges)
 
     def let_leases_expire(self, bucket):

@@ -84,6 +84,12 @@ def _shape(tree):
     return sorted(names)
 
 
+def _lasting(receipt):
+    """Without what a link to a final file renews: that file's version, and so the checksum."""
+    bare, finals = re.subn(rb'"version":"[^"]*"(?=,"is_final":true)', b"", receipt)
+    return bare.partition(b",")[2] if finals else receipt
+
+
 @dataclass
 class Scene:
     """`undisturbed` is the run that replaced `old` by `new`."""
@@ -169,9 +175,7 @@ class Scene:
         assert _data(after) == _data(self.new)
         assert _shape(after) == _shape(self.new)
         receipts = [path for path in before.keys() & after if re.search(r"[0-9a-f]{64}\.json$", path)]
-        # Work that is done again gets files with new names.
-        names = re.compile(rb"[0-9a-f]{32}\.work").findall
-        redone = [path for path in receipts if names(before[path]) != names(after[path])]
+        redone = [path for path in receipts if _lasting(before[path]) != _lasting(after[path])]
         assert may_rebuild or self.name == "parts" or redone == []
         assert os.listdir("tmp") == []
         assert not (storage.is_s3(self.root) and self.s3.open_uploads(self.root))
