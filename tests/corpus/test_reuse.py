@@ -48,10 +48,10 @@ def test_only_what_changed_is_rebuilt(root):
 def test_an_unchanged_run_reads_no_input_and_writes_no_output(monkeypatch):
     put("in.jsonl", TEXTS)
     rerun()
-    before = {path: path.stat().st_mtime_ns for path in Path("out").glob("c*")}
+    before = {path: path.stat().st_mtime_ns for path in Path("out").glob("c*") if path.suffix != ".html"}
     monkeypatch.setattr(storage, "open_file", None)
     assert tokenize(subset_mb=SUBSET_MB, workers=2, max_malformed=3, log_interval=5).warnings == []
-    assert {path: path.stat().st_mtime_ns for path in Path("out").glob("c*")} == before
+    assert {path: path.stat().st_mtime_ns for path in Path("out").glob("c*") if path.suffix != ".html"} == before
 
 
 def test_touching_or_renaming_rebuilds_nothing_and_rejects_follow_the_name():

@@ -55,11 +55,13 @@ def test_a_refused_run_has_a_summary_and_a_long_one_shows_progress(prefect, monk
     assert prefect.artifacts(prefect.last_run(), "progress") == [100]
 
 
-def test_a_page_never_outlives_its_output_and_is_no_input(prefect):
+def test_a_page_never_outlives_its_output_and_is_no_input(prefect, monkeypatch):
     put("recipe.yaml", RECIPE), write_day("a", "x")
     assert cli("records", "recipe=recipe.yaml", "train=logs", "output=out").status == 0
     write_day("b", "y")
-    records(recipe="recipe.yaml", train="logs", output="out")
+    with monkeypatch.context() as patch:
+        patch.setattr("feedmill.flows.records.present", lambda report, _: report)  # as if it were killed there
+        records(recipe="recipe.yaml", train="logs", output="out")
     assert not os.path.exists("out/report.html")
     put("texts/a.txt", b"one line\n")
     words = [

@@ -14,14 +14,10 @@ from tokenizers import Tokenizer, models
 from tokenizers.pre_tokenizers import ByteLevel
 
 from feedmill import storage
-from feedmill.corpus.config import MergeConfig, TokenizeConfig
-from feedmill.corpus.merge import plan_merge, publish_merge
-from feedmill.corpus.mixes import collect_parts, publish_mix, publish_parts
-from feedmill.corpus.plan import find_inputs, find_tokenizer, plan_tokenizing
-from feedmill.corpus.publish import collect_subsets, publish_datasets
-from feedmill.planning import complete_subset
-from feedmill.publishing import Publisher
+from feedmill.catalog import JOBS
+from feedmill.corpus.config import TokenizeConfig
 from support.files import put
+from support.inline import run_inline, run_job
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,22 +68,11 @@ def config_of(**settings):
 
 
 def tokenize(**settings):
-    """The flow's steps as plain calls."""
-    config = config_of(**settings)
-    inputs = find_inputs(config)
-    with Publisher(config.target, "tokenize") as publisher:
-        plan = plan_tokenizing(config, inputs, find_tokenizer(config).store())
-        work = plan.work
-        if not config.merge:
-            return publish_parts(plan, *collect_parts(plan, map(plan.part_maker.complete, plan.parts)), publisher)[0]
-        results = (complete_subset(work.stage, subset, plan.build, work.may_reuse) for subset in work.subsets)
-        return (publish_mix if config.is_mix else publish_datasets)(plan, collect_subsets(plan, results), publisher)[0]
+    return run_inline(JOBS["tokenize"].flow(), config_of(**settings))
 
 
 def merge(**settings):
-    config = MergeConfig.parse({"output_prefix": "out/all"} | settings).resolved()
-    with Publisher(config.target, "merge") as publisher:
-        return publish_merge(plan_merge(config), publisher)[0]
+    return run_job("merge", **{"output_prefix": "out/all"} | settings)
 
 
 def dataset_files(folder="out"):

@@ -5,28 +5,16 @@ import json
 import numpy as np
 
 from feedmill import storage
-from feedmill.planning import complete_subset
-from feedmill.publishing import Publisher
 from feedmill.records import load_feature_map
-from feedmill.records.config import RecordsConfig
-from feedmill.records.plan import check_output, plan_scan, plan_writing
-from feedmill.records.publish import publish_records
-from feedmill.rejects import collect_within_limits
 from support.files import put
+from support.inline import run_job
 
 
 def records(columns=None, options=None, **settings):
-    """The flow's steps as plain calls. With `columns`, the recipe is written first."""
+    """With `columns`, the recipe is written first."""
     if columns:
         settings["recipe"] = put("recipe.yaml", json.dumps({"columns": columns} | (options or {})).encode())
-    config = RecordsConfig.parse({"train": "train.csv", "output": "out", "workers": 1} | settings).resolved()
-    with Publisher(config.target, "records") as publisher:
-        check_output(scan := plan_scan(config))
-        work = scan.work
-        results = (complete_subset(work.stage, subset, scan.build, work.may_reuse) for subset in work.subsets)
-        plan = plan_writing(scan, collect_within_limits(work, results, config))
-        written = [unit.complete(plan.stage, plan.form, plan.execution.threads, config.force) for unit in plan.units]
-        return publish_records(plan, written, publisher)[0]
+    return run_job("records", **{"train": "train.csv", "output": "out", "workers": 1} | settings)
 
 
 def table(path, *lines):

@@ -8,11 +8,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from feedmill.publishing import Publisher
-from feedmill.serving.config import ServingConfig
-from feedmill.serving.load import load_profile
-from feedmill.serving.plan import plan_profiles
-from feedmill.serving.publish import merge_profiles
+from support.inline import run_job
 
 EPOCH_NS = 1_780_000_000 * 10**9
 HASH = "-0123abcd"
@@ -64,11 +60,7 @@ def call(rid, at_ms=0, for_ms=10, tokens=3):
 
 
 def serving(**settings):
-    """The flow's steps, without Prefect."""
-    config = ServingConfig.parse({"input": "in", "output": "out"} | settings).resolved()
-    plan = plan_profiles(config)
-    with Publisher(config.target, "serving") as publisher:
-        return merge_profiles(plan, [each.complete(load_profile) for each in plan.profiles.work], publisher)[0]
+    return run_job("serving", **{"input": "in", "output": "out"} | settings)
 
 
 def rows(path):

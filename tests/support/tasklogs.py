@@ -7,11 +7,8 @@ import struct
 from contextlib import closing
 from pathlib import Path
 
-from feedmill.publishing import Publisher
-from feedmill.tasklogs.config import TasklogsConfig
-from feedmill.tasklogs.plan import plan_devices
-from feedmill.tasklogs.publish import publish_tasklogs
 from support.files import put
+from support.inline import run_job
 
 DEVICE = "PROF_1/device_0"
 START, END, SUBTASK_START, SUBTASK_END = 0, 1, 34, 35
@@ -59,11 +56,7 @@ def capture(slices, root="in", device=DEVICE, host=None, base_ns=0, **info):
 
 
 def tasklogs(**settings):
-    """The flow's steps, without Prefect."""
-    config = TasklogsConfig.parse({"input": "in", "output": "out"} | settings).resolved()
-    plan = plan_devices(config)
-    with Publisher(config.target, "tasklogs") as publisher:
-        return publish_tasklogs(plan, [each.complete(plan.build) for each in plan.devices.work], publisher)[0]
+    return run_job("tasklogs", **{"input": "in", "output": "out"} | settings)
 
 
 def tables(device=DEVICE, output="out"):
