@@ -78,20 +78,28 @@ class SimulatedS3:
 
 def pretend_work(server: SimulatedS3, plan: TokenizePlan, part: Part) -> DonePart:
     """What a worker would return, and leave in storage."""
+    (train, valid), rows, tokens = plan.build.handler.datasets, 20_000, 15 * 10**6
 
     def receipt(key: str) -> Receipt:
         server.objects[s3.split(plan.work.stage.receipt_uri(key))[1]] = 500
-        return Receipt(key=key, files={}, tally=Tally(rows=Rows(read=20_000, written=20_000), counts={"fast_texts": 1}))
+        holds = {train: {"documents": rows, "sequences": rows, "tokens": tokens}, valid: {}}
+        return Receipt(
+            key=key, files={}, tally=Tally(rows=Rows(read=rows, written=rows), counts={"fast_texts": 1}, holds=holds)
+        )
 
     subsets = [
         each.model_copy(update={"content_hash": key_of(each.file.uri, each.start)[:32]}) for each in part.subsets
     ]
     done = [Done(each, receipt(plan.work.stage.key(each.identity(each.content_hash))), False) for each in subsets]
     name = f"{part.source}_train_text_document-{subsets[0].content_hash[:20]}"
-    files = [OutputFile(path=name + suffix, size_bytes=10**9, sha256=key_of(name)) for suffix in (".bin", ".idx")]
-    server.objects |= {s3.split(f"{plan.config.parts_folder}/{file.path}")[1]: 10**9 for file in files}
-    dataset = DatasetSummary(name=name, dtype="uint16", documents=10**6, sequences=10**6, tokens=10**9)
-    facts = PartFacts(datasets={plan.build.handler.datasets[0]: dataset}, files=files, versions=["", ""])
+    rows_in_part, tokens_in_part = rows * len(done), tokens * len(done)
+    sizes = {f"{name}.bin": 2 * tokens_in_part, f"{name}.idx": 42 + 20 * rows_in_part}
+    files = [OutputFile(path=path, size_bytes=size_bytes, sha256=key_of(name)) for path, size_bytes in sizes.items()]
+    server.objects |= {s3.split(f"{plan.config.parts_folder}/{path}")[1]: sizes[path] for path in sizes}
+    dataset = DatasetSummary(
+        name=name, dtype="uint16", documents=rows_in_part, sequences=rows_in_part, tokens=tokens_in_part
+    )
+    facts = PartFacts(datasets={train: dataset}, files=files, versions=["", ""])
     return DonePart(part.source, done, facts, receipt(key_of(name)), reused=False)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from feedmill import progress, storage
 from feedmill.config import Model
+from feedmill.errors import AccountingError
 from feedmill.hashing import content_hasher, key_of
 from feedmill.inputs import check_unchanged, left_unchanged, refuse_undecodable_names
 from feedmill.manifest import InputFile, SubsetCounts
@@ -128,6 +129,8 @@ class BundlePlan:
 
     def report_fields(self, done: Sequence[DoneBundle]) -> dict[str, Any]:
         """What a report says of the input. It fails if that has changed since it was read."""
+        if [each.bundle.name for each in self.work] != [item.bundle.name for item in done]:
+            raise AccountingError(f"{self.work[0].bundle.folder}: the finished subsets are not the planned ones.")
         files = {file: item.hashes[_versioned(file)] for item in done for file in item.bundle.files.values()}
         check_unchanged(list(files))
         return {

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 from feedmill import limits, storage
+from feedmill.compressions import compression_of
 from feedmill.errors import InputError
-from feedmill.inputs import compression_of
 from feedmill.storage import BLOCK_BYTES, FileInfo
 from feedmill.subsets import Cut, Subset, cut_at, read_head, whole_file
 
@@ -15,6 +15,9 @@ DELIMITERS = ",\t;|"
 CACHED_BYTES = 2**19  # fits the CPU's cache
 MOST_LINES_ABOVE_HEADER = 20
 _REST_OF_QUOTED = re.compile(rb'(?:[^"]++|"")*+"')
+_DELIMITER_LINE = re.compile(r'\A\ufeff?"?sep=([\t -~])"?[,;\t|]*\r?\n')
+JOINT = "\x1f"
+"""Stands in for a delimiter of several characters, which no parser here takes."""
 
 csv.field_size_limit(limits.MOST_RECORD_BYTES)
 
@@ -26,11 +29,23 @@ def read_start(uri: str, checked_characters: int = 100) -> str:
     return text
 
 
+def split_delimiter_line(text: str) -> tuple[str | None, str]:
+    """The delimiter that a first line such as `sep=;` tells Excel, and the text after that line."""
+    return (found[1], text[found.end() :]) if (found := _DELIMITER_LINE.match(text)) else (None, text)
+
+
+def one_character(delimiter: str) -> str:
+    return delimiter if len(delimiter) == 1 else JOINT
+
+
 def refuse_late_header(uri: str, names: Collection[str]) -> None:
     """For a file whose first row is not its header."""
     wanted = {name.casefold() for name in names}
-    for number, line in enumerate(read_start(uri).splitlines()[:MOST_LINES_ABOVE_HEADER], 1):
-        if number > 1 and wanted <= {cell.strip(' "') for cell in re.split(f"[{DELIMITERS}]", line.casefold())}:
+    has_delimiter_line = bool(_DELIMITER_LINE.match(text := read_start(uri)))
+    for number, line in enumerate(text.splitlines()[:MOST_LINES_ABOVE_HEADER], 1):
+        if number > 1 + has_delimiter_line and wanted <= {
+            cell.strip(' "') for cell in re.split(f"[{DELIMITERS}]", line.casefold())
+        }:
             raise InputError(f"{uri}: its header is on line {number}. Remove the lines above it.")
 
 
@@ -39,13 +54,15 @@ class QuoteTracker:
 
     def __init__(self, delimiter: str, skips_blank: bool) -> None:
         # A quote opens a cell only at the cell's start; elsewhere, as in 5" disk, it is text.
-        ends = re.escape(delimiter.encode()) + rb"\r\n"
+        self._long_delimiter = delimiter.encode() if len(delimiter) > 1 else b""
+        ends = re.escape(one_character(delimiter).encode()) + rb"\r\n"
         at_start = rb"(?:(?<![^%s])|(?<=\A\xef\xbb\xbf)%s)" % (ends, rb"|(?<=[%s] )" % ends if skips_blank else b"")
         self._outside = re.compile(rb'(?:[^"]++|%s"(?:[^"]++|"")*+"|(?!%s)")*+' % (at_start, at_start))
         self._is_inside = False
 
     def ends_inside(self, lines: bytes) -> bool:
         if b'"' in lines:
+            lines = lines.replace(self._long_delimiter, JOINT.encode()) if self._long_delimiter else lines
             closing = _REST_OF_QUOTED.match(lines) if self._is_inside else None
             if closing or not self._is_inside:
                 scanned = self._outside.match(lines, closing.end() if closing else 0)
@@ -77,7 +94,7 @@ def cut_csv(file: FileInfo, subset_bytes: int, layout: dict[str, Any], quotes: Q
             if not block:
                 break
             position += len(block)
-            has_record = has_record or bool(block.strip(b"\xef\xbb\xbf\r\n"))
+            has_record = has_record or bool(split_delimiter_line(block.decode(errors="replace"))[1].strip("\ufeff\r\n"))
             if not (quotes and quotes.ends_inside(block)) and has_record and next_cut <= position < file.size_bytes:
                 starts.append(position)
     return cut_at(file, Cut.BYTES, starts, layout)

@@ -1,4 +1,4 @@
-"""Errors that are not our fault. Each is shown as its message alone, and sets the exit status."""
+"""Errors that need no traceback. Each is shown as its message alone, and sets the exit status."""
 
 import importlib
 from enum import IntEnum
@@ -34,8 +34,21 @@ class InputError(FeedmillError):
     """The data is wrong, missing or forbidden."""
 
 
-class MissingFileError(InputError):
+class StorageError(InputError):
+    """Storage refused a request. This says nothing about the file's content, so no receipt may record it."""
+
+
+class MissingFileError(StorageError):
     """A file does not exist."""
+
+
+class AccountingError(FeedmillError):
+    """The output is not what the finished work says that it must be."""
+
+    exit_status = ExitStatus.OUR_FAULT
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} Nothing was published. This is a fault in feedmill; please report it."
 
 
 class NotReadyError(FeedmillError):

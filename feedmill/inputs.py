@@ -1,46 +1,17 @@
-"""From the paths, folders and patterns that a user names to an ordered list of files."""
+"""Listing the files below a folder or pattern, and seeing that they do not change during a run."""
 
 import fnmatch
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from feedmill import storage
 from feedmill.errors import InputError, NotReadyError
 from feedmill.storage import FileInfo
 
-COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2"}
-USUAL_COMPRESSION_RATIO = 3
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _NEVER_INPUT = (".feedmill", ".git", "__MACOSX")
-_WILDCARD = re.compile(r"[*?\[]")
-
-
-@dataclass
-class Inputs:
-    files: list[FileInfo] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
-def compression_of(uri: str) -> str | None:
-    return COMPRESSIONS.get(storage.name(uri).rpartition(".")[2].lower())
-
-
-def without_compression(uri: str) -> str:
-    return uri.rpartition(".")[0] if compression_of(uri) else uri
-
-
-def extension_of(uri: str) -> str:
-    """`jsonl` for `a.jsonl` and `a.JSONL.gz`."""
-    _, dot, extension = storage.name(without_compression(uri)).rpartition(".")
-    return extension.lower() if dot else ""
-
-
-def estimate_mb(parts: Iterable[tuple[str, int]]) -> float:
-    """The size of some files' parts once they are decompressed."""
-    return sum(size_bytes * (USUAL_COMPRESSION_RATIO if compression_of(uri) else 1) for uri, size_bytes in parts) / 1e6
+WILDCARD = re.compile(r"[*?\[]")
 
 
 def name_some(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
@@ -48,18 +19,20 @@ def name_some(names: Sequence[str], most: int = 5, separator: str = ", ") -> str
     return separator.join(names[:most]) + more
 
 
-def _is_hidden(uri: str) -> bool:
-    return storage.name(uri).startswith(".")
+def is_hidden(uri: str) -> bool:
+    """As in Hadoop and Spark, where `_SUCCESS` and `_temporary` are no data but `_day=1` is a partition."""
+    name = storage.name(uri)
+    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name in _NEVER_INPUT
 
 
 def _match(folder: str, parts: Sequence[str], walked: set[str]) -> Iterator[FileInfo]:
     pattern, rest = parts[0], parts[1:]
-    if rest and not _WILDCARD.search(pattern):
+    if rest and not WILDCARD.search(pattern):
         yield from _match(storage.join(folder, pattern), rest, walked)
         return
 
     def fits(uri: str) -> bool:
-        is_visible = pattern.startswith(".") or not _is_hidden(uri)
+        is_visible = pattern[:1] == storage.name(uri)[:1] != "*" or not is_hidden(uri)
         return is_visible and fnmatch.fnmatchcase(storage.name(uri), pattern)
 
     listing = storage.list_folder(folder)
@@ -69,7 +42,7 @@ def _match(folder: str, parts: Sequence[str], walked: set[str]) -> Iterator[File
             return
         walked.add(real)
         yield from _match(folder, rest or ["*"], walked)
-        for below in filter(fits, listing.folders):
+        for below in sorted(filter(fits, listing.folders), key=storage.is_link):
             yield from _match(below, parts, walked)
     elif rest:
         # A folder may really be called "runs [old]".
@@ -81,12 +54,17 @@ def _match(folder: str, parts: Sequence[str], walked: set[str]) -> Iterator[File
 
 
 def glob(pattern: str) -> list[FileInfo]:
-    """The files that match, by code point. `**` spans folders; wildcards skip names that start with a dot."""
-    wildcard = _WILDCARD.search(pattern)
+    """The files that match, by code point. `**` spans folders; wildcards skip hidden names."""
+    wildcard = WILDCARD.search(pattern)
     if not wildcard:
         return []
     root = pattern[: wildcard.start()].rpartition("/")[0]
-    found = {file.uri: file for file in _match(root or "/", pattern[len(root) + 1 :].split("/"), set())}
+    return files_below(root or "/", pattern[len(root) + 1 :])
+
+
+def files_below(folder: str, pattern: str = "**") -> list[FileInfo]:
+    """As `glob`, with the folder's own name taken as it is."""
+    found = {file.uri: file for file in _match(folder, pattern.split("/"), set())}
     return [found[uri] for uri in sorted(found)]
 
 
@@ -109,66 +87,10 @@ def walk(location: str) -> list[FileInfo]:
     return sorted(files, key=lambda file: file.uri)
 
 
-def find_files(location: str, extensions: Collection[str] | None, is_ours: Callable[[str], bool]) -> Inputs:
-    """The files that one `input` means.
-
-    A file is itself. A pattern is every match with one of `extensions`. A folder is its direct entries with the
-    commonest of them; the earlier extension wins a tie. Without `extensions`, all files are taken.
-    """
-    if file := storage.stat(location):
-        return Inputs([file])
-    listing = storage.list_folder(location)
-    is_folder = bool(listing.files or listing.folders)
-    found = [file for file in listing.files if not _is_hidden(file.uri)] if is_folder else glob(location)
-    found = [file for file in found if not is_ours(file.uri)]
-    folders = [uri for uri in listing.folders if not _is_hidden(uri) and not is_ours(uri)]
-    if not found:
-        if folders:
-            raise InputError(f"{location} holds only folders. To read inside them, set input='{location}/**'.")
-        what = (
-            "the pattern matches no file" if _WILDCARD.search(location) else "no such file, a pipe or an empty folder"
-        )
-        raise InputError(f"{location}: {what}. Check the path.")
-
-    counts = Counter(extension_of(file.uri) for file in found)
-    wanted = [extension for extension in extensions or counts if extension in counts]
-    if not wanted:
-        raise InputError(
-            f"{location}: none of {name_some([storage.name(file.uri) for file in found])} has an extension that "
-            f"feedmill reads ({', '.join(extensions or [])}). Rename them, or set input_format."
-        )
-    if is_folder and extensions:
-        wanted = [max(wanted, key=counts.__getitem__)]
-    inputs = Inputs([file for file in found if extension_of(file.uri) in wanted])
-    _refuse_twins(inputs.files)
-    refuse_undecodable_names(inputs.files)
-    left_out = [storage.name(file.uri) for file in found if extension_of(file.uri) not in wanted]
-    left_out += [f"{storage.name(uri)}/" for uri in folders]
-    if left_out:
-        inputs.warnings.append(f"{location}: left out {name_some(left_out)}. To read them, list them in input.")
-    return inputs
-
-
-def _refuse_twins(files: list[FileInfo]) -> None:
-    seen: dict[str, str] = {}
-    for file in files:
-        if (twin := seen.setdefault(without_compression(file.uri), file.uri)) != file.uri:
-            raise InputError(
-                f"{twin} and {storage.name(file.uri)} look like two copies of one file, which would be read "
-                "twice. Remove one, or list the files in input."
-            )
-
-
 def refuse_undecodable_names(files: Iterable[FileInfo]) -> None:
     for file in files:
         if _UNDECODED_BYTE.search(file.uri):
             raise InputError(f"{file.uri!a}: this name is not UTF-8. Rename the file.")
-
-
-def warn_of_repeats(files: list[FileInfo]) -> list[str]:
-    """Repeating a file is a way to weight it, but more often a slip."""
-    repeated = [uri for uri, times in Counter(storage.real(file.uri) for file in files).items() if times > 1]
-    return [f"Read more than once, since input names it more than once: {name_some(repeated)}."] if repeated else []
 
 
 def check_unchanged(files: Sequence[FileInfo]) -> None:

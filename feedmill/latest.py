@@ -6,7 +6,7 @@ from feedmill import storage
 from feedmill.config import Model
 from feedmill.manifest import FORMAT_VERSION, RelativePath, read_stored
 
-LATEST = "latest"
+LATEST, LEDGER = "latest", "nights.json"
 
 
 class Latest(Model):
@@ -22,3 +22,9 @@ def follow_latest(uri: str) -> str:
     """The folder that a `latest` file names. Any other path stays as it is."""
     latest = read_stored(uri, Latest) if storage.name(uri) == LATEST and storage.stat(uri) else None
     return storage.join(storage.parent(uri), latest.folder) if latest else uri
+
+
+def awaits_first_night(uri: str) -> bool:
+    """Whether this is the `latest` of a planned job that has begun, but has not yet succeeded."""
+    is_absent = storage.name(uri) == LATEST and not storage.stat(uri)
+    return is_absent and bool(storage.stat(storage.join(storage.parent(uri), LEDGER)))

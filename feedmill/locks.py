@@ -17,6 +17,7 @@ from typing import Protocol
 
 from feedmill import storage
 from feedmill.errors import BusyError, FeedmillError, NotReadyError
+from feedmill.storage.local import make_folder
 
 LEASE_SECONDS = 30.0
 RENEWALS_PER_LEASE = 6
@@ -85,7 +86,7 @@ class FileLock:
         self._path, self._guarded = Path(path), guarded
         self._owner = uuid.uuid4().hex.encode()
         with storage.backend(guarded):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(self._path.parent)
             self._file = self._path.open("ab")
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)

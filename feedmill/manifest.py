@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 
 REJECTS_SUFFIX = ".rejects.jsonl"
 
+Counts = dict[str, int]
+
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -118,6 +120,8 @@ class Report(Model):
     """The hash of all that made the outputs."""
     file_keys: dict[str, str] = {}
     """For each output that can be kept when others change, the hash of what made it."""
+    file_counts: dict[str, Counts] = {}
+    """What each output holds, such as documents or rows. Their sums were checked against the receipts."""
     config: dict[str, Any]
     inputs: list[InputFile]
     versions: dict[str, str]

@@ -1,22 +1,50 @@
 """Where an output and its side files lie."""
 
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from pydantic import SerializeAsAny
+
 from feedmill import storage
-from feedmill.config import JobConfig
+from feedmill.config import JobConfig, Model
 from feedmill.errors import ConfigError
-from feedmill.manifest import REJECTS_SUFFIX, DamagedRecordError, Report, library_versions, read_stored
+from feedmill.manifest import (
+    FORMAT_VERSION,
+    REJECTS_SUFFIX,
+    DamagedRecordError,
+    RelativePath,
+    Report,
+    library_versions,
+    read_stored,
+)
 
 MANIFEST_SUFFIX, JOURNAL_SUFFIX = ".manifest.json", ".journal.json"
 PARTS_SUFFIX = "_parts"
 """Of the folder in which an output may keep files."""
 HIDDEN_FOLDER, PAGE = ".feedmill", "report.html"
-WORK_ENTRIES = ("subsets", "encoded", "tokenizer", "work-lock", "rejects-of-failed-run.jsonl")
-_SIDE_FILE = re.compile(r"(.+)\.(manifest|rejects|packs|blend|report)\.(jsonl?|html|txt)")
+_PAGE_START = re.compile(rb'<!doctype html>\n<html lang="en">\n(?:<meta .*\n)+<title>feedmill (\w+): ')
+
+
+def job_of_page(start: bytes) -> str | None:
+    """The job that wrote a page, if feedmill did."""
+    return found[1].decode() if (found := _PAGE_START.match(start)) else None
+
+
+class Journal(Model):
+    """Lies beside the manifest while an output's files are swapped."""
+
+    format_version: int = FORMAT_VERSION
+    old: list[RelativePath]
+    new: dict[RelativePath, storage.Ticket]
+    never_absent: dict[RelativePath, storage.Ticket] = {}
+    """New files that replace the old ones in one step."""
+    manifest: SerializeAsAny[Report]
+    old_manifest: SerializeAsAny[Report] | None = None
+    """Until the old files are gone, so that a swap can be undone."""
+    cleared: bool = False
+    """True once the old files are gone: from then on, whatever has a new file's name is that new file."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +79,6 @@ class Output:
     @property
     def journal_uri(self) -> str:
         return self.prefix + JOURNAL_SUFFIX
-
-    @property
-    def page_uri(self) -> str:
-        return self.uri(self.page_name)
 
     @property
     def rejects_path(self) -> str:
@@ -93,25 +117,28 @@ class Output:
     def scratch_uri(self, path: str) -> str:
         return storage.join(self.staging_folder, f"{path}.part")
 
-    def is_ours(self, uri: str) -> bool:
-        """Whether a file that could pass for input was written by feedmill, for this output or a neighbour."""
-        if any(f"{uri}/".startswith(storage.join(self.work_folder, entry, "")) for entry in WORK_ENTRIES):
-            return True
-        if uri == self.journal_uri:
-            return True
-        side_file = _SIDE_FILE.fullmatch(uri)
-        with suppress(DamagedRecordError):
-            if side_file and (manifest := (owner := Output.at_prefix(side_file[1])).read_manifest()):
-                return uri in (owner.manifest_uri, owner.page_uri, *(owner.uri(file.path) for file in manifest.outputs))
-        return False
+    def is_part(self, path: str) -> bool:
+        """A part is named by its content, so no swap touches it. Its job decides how long it stays."""
+        return path.startswith(f"{self.name}{PARTS_SUFFIX}/")
 
-    def refuse_inside(self, source: str, wildcard: str | None = None) -> None:
+    def page_places(self) -> Iterator[str]:
+        """Where this output's page lies or may be written. Someone else's file of that name is left alone."""
+        for name in dict.fromkeys([self.page_name, f"{self.name}.{PAGE}"]):
+            page = storage.read_if_present(self.uri(name))
+            if page is None or ((job := job_of_page(page)) and (name != PAGE or job == self.name)):
+                yield self.uri(name)
+
+    def refuse_inside(self, source: str, wildcard: str | None = None, subfolders: Iterable[str] = ()) -> None:
         """For a job that never writes to its input. In `source`, `wildcard` stands for any number."""
         pattern = re.escape(storage.real(source).removesuffix("/"))
         pattern = pattern.replace(re.escape(wildcard), r"\d+") if wildcard else pattern
-        for key, folder in {"output": self.folder, "work_dir": self.work_folder}.items():
+        written = {self.work_folder: "work_dir"} | dict.fromkeys([self.folder, *map(self.uri, subfolders)], "output")
+        for folder, key in reversed(written.items()):
             if re.match(f"{pattern}/", f"{storage.real(folder)}/"):
-                raise ConfigError(f"{key} lies inside {source}, which is never written to. Choose another folder.")
+                raise ConfigError(
+                    f"{key} lies inside {source}, which is never written to: this run would write {folder}. "
+                    "Choose another folder."
+                )
 
     def read_manifest(self) -> Report | None:
         manifest = read_stored(self.manifest_uri, Report)

@@ -12,6 +12,7 @@ from typing import Any
 
 from feedmill import progress, storage
 from feedmill.config import Model
+from feedmill.errors import AccountingError
 from feedmill.hashing import key_of
 from feedmill.inputs import check_unchanged, left_unchanged
 from feedmill.manifest import InputFile, SubsetCounts
@@ -87,6 +88,11 @@ class Plan:
     def report_fields(self, done: Sequence[Done]) -> dict[str, Any]:
         """What a report says of the input. It fails if that has changed since it was read."""
         check_unchanged(self.files)
+        planned, found = (
+            [(each.file.uri, each.start) for each in side] for side in (self.subsets, (item.subset for item in done))
+        )
+        if planned != found:
+            raise AccountingError(f"{self.files[0].uri}: the finished subsets are not the planned ones.")
         counts = SubsetCounts(total=len(done), reused=sum(item.reused for item in done))
         return {"subsets": counts, "inputs": self._fingerprints(done)}
 

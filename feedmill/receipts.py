@@ -18,7 +18,7 @@ from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import MissingFileError, NotReadyError
 from feedmill.hashing import Hasher, content_hasher, hash_blocks, key_of
-from feedmill.manifest import FORMAT_VERSION, DamagedRecordError, Rows, parse_stored
+from feedmill.manifest import FORMAT_VERSION, Counts, DamagedRecordError, Rows, parse_stored
 from feedmill.memos import parse_memo, write_memo
 
 _SCRATCH_SUFFIX = ".feedmill-scratch"
@@ -46,6 +46,10 @@ class Tally(Model):
     lines: int = 0
     """How far the subset moves the line or row number in its file."""
     counts: dict[str, int] = {}
+    holds: dict[str, Counts] = {}
+    """What its work files hold, such as documents and tokens, by dataset or role."""
+    empty_rows: int = 0
+    """Those of the written rows that hold nothing."""
     fields_seen: list[str] = []
     notes: list[str] = []
 

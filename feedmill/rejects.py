@@ -1,8 +1,8 @@
-"""Accounting for every record: the ones that are left out, why, and how many may be."""
+"""The records that are left out, and why."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -10,16 +10,12 @@ from pydantic import Field
 
 from feedmill import storage
 from feedmill.config import NOT_IN_KEY, CountOrShare, JobConfig, Share
-from feedmill.errors import InputError
 from feedmill.manifest import Rows
-from feedmill.planning import Done, Plan
+from feedmill.planning import Done
 from feedmill.receipts import Stage, WorkFiles
 
 MALFORMED = "malformed"
 REJECTS_ROLE = "rejects"
-MAX_DROPPED_FROM_ROWS = 1000
-# A run that is sure to fail still finishes this much, so that its message has the full count.
-FINISH_ANYWAY_BYTES = 10**9
 
 
 class RowJobConfig(JobConfig):
@@ -32,7 +28,7 @@ class RowJobConfig(JobConfig):
     max_malformed: Annotated[CountOrShare, NOT_IN_KEY] = 0
     """How many broken records may be skipped: a count such as `10`, or a share such as `0.001` or `0.1%`."""
     max_dropped: Annotated[Share, NOT_IN_KEY] = 0.2
-    """The share of records that rules (empty, too long) may drop. It applies from 1,000 records up."""
+    """The share of records that rules (empty, too long) may drop, once they drop 20. `1` lifts every such limit."""
 
     @property
     def subset_bytes(self) -> int:
@@ -107,64 +103,3 @@ def write_rejects(stage: Stage, done: Iterable[Done], write: storage.Write) -> N
 
 def total_rows(done: Iterable[Done]) -> Rows:
     return sum((item.receipt.tally.rows for item in done), Rows())
-
-
-def collect_within_limits(
-    plan: Plan, results: Iterable[Done], config: RowJobConfig, fatal: dict[str, str] | None = None
-) -> list[Done]:
-    """Gather the subsets in order, and fail if too many records are left out.
-
-    `fatal` has the reasons for which not even one may be, each with what to change.
-    """
-    done: list[Done] = []
-    rows, unread_bytes, fatal = Rows(), sum(subset.size_bytes for subset in plan.subsets), fatal or {}
-    is_count = isinstance(config.max_malformed, int) or not config.max_malformed
-    for item in results:
-        done.append(item)
-        rows, unread_bytes = rows + item.receipt.tally.rows, unread_bytes - item.subset.size_bytes
-        is_lost = rows.dropped.keys() & fatal or (is_count and rows.dropped.get(MALFORMED, 0) > config.max_malformed)
-        if is_lost and unread_bytes > FINISH_ANYWAY_BYTES:
-            break
-    bad = rows.dropped.get(MALFORMED, 0)
-    if bad > config.max_malformed * (1 if is_count else rows.read):
-        raise _too_many_malformed(plan.stage, done, rows, is_partial=len(done) < len(plan.subsets))
-    for reason in rows.dropped.keys() & fatal:
-        raise InputError(f"{_first(plan.stage, done, reason)[0]}. {fatal[reason]}.")
-    by_rule = rows.read - rows.written - bad
-    if not rows.read:
-        raise InputError(f"{plan.files[0].uri}: the input holds no record. Check input.")
-    if not rows.written or (rows.read >= MAX_DROPPED_FROM_ROWS and by_rule > config.max_dropped * rows.read):
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in rows.dropped.items())
-        fix = f", or raise max_dropped from {config.max_dropped:.0%}" if rows.written else ""
-        raise InputError(
-            f"{_first(plan.stage, done, max(rows.dropped, key=rows.dropped.__getitem__))[0]}. "
-            f"Only {rows.written:,} of {rows.read:,} records are left (dropped: {reasons}). "
-            f"Check the settings against {_list_all(plan.stage, done)}{fix}."
-        )
-    storage.remove(_failure_list_uri(plan.stage))
-    return done
-
-
-def _first(stage: Stage, done: Sequence[Done], reason: str) -> tuple[str, Reject]:
-    item, line, reject = next(found for found in read_rejects(stage, done) if found[2].reason == reason)
-    unit = item.subset.layout.get("unit", "line")
-    return f"{item.subset.file.uri}, {unit} {line}: {reject.detail or reject.reason}", reject
-
-
-def _failure_list_uri(stage: Stage) -> str:
-    return storage.join(storage.parent(stage.folder), "rejects-of-failed-run.jsonl")
-
-
-def _list_all(stage: Stage, done: Sequence[Done]) -> str:
-    with storage.create(_failure_list_uri(stage)) as writer:
-        write_rejects(stage, done, writer.write)
-    return writer.uri
-
-
-def _too_many_malformed(stage: Stage, done: Sequence[Done], rows: Rows, is_partial: bool) -> InputError:
-    where_and_what, reject = _first(stage, done, MALFORMED)
-    message = f"{where_and_what}. {reject.fix or 'Correct it'}, or raise max_malformed to skip such records."
-    if (bad := rows.dropped[MALFORMED]) > 1:
-        scope = "the first " if is_partial else ""
-        message += f" {bad:,} of {scope}{rows.read:,} records are malformed: see {_list_all(stage, done)}."
-    return InputError(message)

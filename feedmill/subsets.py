@@ -6,16 +6,16 @@ nothing that comes later in the file, and an appended tail moves none of them.
 
 import io
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from feedmill import limits, progress, storage
+from feedmill.compressions import compression_of, open_compressed, refuse_archive, refuse_misnamed
 from feedmill.config import Model
 from feedmill.errors import InputError, first_line
 from feedmill.hashing import content_hasher, hash_blocks, key_of
-from feedmill.inputs import compression_of
 from feedmill.storage import BLOCK_BYTES, FileInfo
 from feedmill.storage.held_span import HeldSpan
 
@@ -78,7 +78,14 @@ def cut_lines(file: FileInfo, subset_bytes: int, layout: dict[str, Any]) -> list
 def read_head(uri: str) -> bytes:
     """A file's first bytes, up to a line end if one is near."""
     with storage.open_file(uri) as file, decompressed(uri, file) as stream:
-        return stream.read(HEAD_BYTES) + stream.readline(16 * HEAD_BYTES)
+        head = stream.read(HEAD_BYTES) + stream.readline(16 * HEAD_BYTES)
+    refuse_misnamed(uri, head)
+    return head
+
+
+def is_parquet(uri: str) -> bool:
+    """By its first bytes, since a name such as `a.parquet.gzip` tells only how its pages are compressed."""
+    return storage.read_start(uri, 4) == b"PAR1" or uri.lower().endswith(".parquet")
 
 
 def line_in_file(subset: Subset, line_in_subset: int) -> int:
@@ -244,11 +251,6 @@ class SubsetReader(io.RawIOBase):
 
 @contextmanager
 def decompressed(uri: str, raw: Any, has_lines: bool = False) -> Iterator[BinaryIO]:
-    with ExitStack() as stack:
-        if compression := compression_of(uri):
-            import pyarrow
-
-            # Unlike the zstandard package, Arrow reads every frame and notices a file that is cut short.
-            stack.enter_context(unreadable_as(compression, uri))
-            raw = stack.enter_context(closing(pyarrow.CompressedInputStream(raw, compression)))
-        yield io.BufferedReader(limits.ShortLines(raw, uri) if has_lines else raw, 2**18)
+    refuse_archive(uri)
+    with open_compressed(uri, raw) if compression_of(uri) else nullcontext(raw) as plain:
+        yield io.BufferedReader(limits.ShortLines(plain, uri) if has_lines else plain, 2**18)

@@ -5,8 +5,9 @@
 3. The old manifest goes, then the old files, blends and indexes first. The journal is rewritten to say so.
 4. The new files come in, those last, then the manifest. The journal goes.
 
-Locally, a subfolder that holds only our files goes and comes as a whole, by a rename. Every step can be repeated,
-so whoever takes the lock next finishes an open journal. Only files that a manifest or journal lists are removed.
+Locally, a subfolder that holds only our files goes and comes as a whole, by a rename, and folders are synced after each
+step. Every step can be repeated, so whoever takes the lock next finishes an open journal. It first proves that the new
+files still exist, and otherwise puts the old manifest back.
 """
 
 import hashlib
@@ -15,27 +16,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
-from pydantic import SerializeAsAny
-
-from feedmill import storage
+from feedmill import ownership, storage
 from feedmill.config import Model
-from feedmill.errors import FeedmillError, MissingFileError
-from feedmill.manifest import FORMAT_VERSION, OutputFile, RelativePath, Report
-from feedmill.outputs import Output
+from feedmill.errors import FeedmillError, MissingFileError, NotReadyError
+from feedmill.manifest import Counts, OutputFile, Report, read_stored
+from feedmill.outputs import Journal, Output
 from feedmill.receipts import Receipt, Stage
 
 POINTERS = ((".idx",), (".blend.json", ".blend.txt"))
-
-
-class Journal(Model):
-    format_version: int = FORMAT_VERSION
-    old: list[RelativePath]
-    new: dict[RelativePath, storage.Ticket]
-    never_absent: dict[RelativePath, storage.Ticket] = {}
-    """New files that replace the old ones in one step."""
-    manifest: SerializeAsAny[Report]
-    cleared: bool = False
-    """True once the old files are gone: from then on, whatever has a new file's name is that new file."""
 
 
 class Staging:
@@ -48,6 +36,8 @@ class Staging:
         self._finished: list[OutputFile] = []
         self._new: dict[str, storage.Ticket] = {}
         self._never_absent: dict[str, storage.Ticket] = {}
+        self.counts: dict[str, Counts] = {}
+        """What the files hold, by path. Whoever stages a file enters it."""
 
     @property
     def outputs(self) -> list[OutputFile]:
@@ -105,10 +95,16 @@ class Staging:
         self.adopt(file)
         return True
 
-    def journal(self, published: Iterable[str], manifest: Report) -> Journal:
-        staying = {file.path for file in self._finished} - self._new.keys()
-        old = [path for path in published if path not in staying]
-        return Journal(old=old, new=self._new, never_absent=self._never_absent, manifest=manifest)
+    def journal(self, manifest: Report) -> Journal:
+        """It refuses to replace or remove a file that is not this output's."""
+        leaving = ownership.files_to_clear(self._output, manifest, self._new.keys())
+        return Journal(
+            old=[*leaving, *self._new],
+            new=self._new,
+            never_absent=self._never_absent,
+            manifest=manifest,
+            old_manifest=self._output.read_manifest(),
+        )
 
     def abort(self) -> None:
         for writer in self._writers:
@@ -136,21 +132,63 @@ class Swap:
         self._output, self._check_locks = output, check_locks
 
     def begin(self, journal: Journal) -> None:
+        staged = journal.new | journal.never_absent
+        for path in (path for path, ticket in staged.items() if not self._staged_place(path, ticket)):
+            raise NotReadyError(f"{self._output.uri(path)} was lost before it could be published. Run again.")
+        storage.sync_folders_of(map(self._output.scratch_uri, staged))
         self._store(self._output.journal_uri, journal)
         self._carry_out(journal)
 
     def resume(self, journal: Journal) -> None:
-        try:
-            self._carry_out(journal)
-        except MissingFileError:
-            # The staged files are gone, so nothing whole can come of it: leave the output absent.
-            listed = [file.path for file in journal.manifest.outputs if file.path not in journal.never_absent]
-            self._remove([*journal.old, *listed])
-            storage.remove(self._output.journal_uri)
+        # With a manifest in place, the swap has either not begun or has ended.
+        if not storage.stat(self._output.manifest_uri):
+            with suppress(MissingFileError):
+                if all(self._can_come_in(journal, file) for file in journal.manifest.outputs):
+                    self._carry_out(journal)
+                    return
+            self._give_up(read_stored(self._output.journal_uri, Journal) or journal)
+        for path in journal.new | journal.never_absent:
+            storage.abandon_uploads(self._output.uri(path), exact=True)
+        storage.remove(self._output.journal_uri)
+
+    def _staged_place(self, path: str, ticket: storage.Ticket) -> str | None:
+        output = self._output
+        if storage.is_s3(output.folder):
+            return output.uri(path) if storage.has_upload(output.uri(path), ticket) else None
+        return next(filter(storage.stat, [output.scratch_uri(path), self._gathered(path)]), None)
+
+    def _gathered(self, path: str) -> str:
+        return storage.join(self._output.staging_folder, "new", path)
+
+    def _can_come_in(self, journal: Journal, file: OutputFile) -> bool:
+        ticket = journal.new.get(file.path, journal.never_absent.get(file.path))
+        if ticket is None:
+            return bool(storage.stat(self._output.uri(file.path)))
+        if place := self._staged_place(file.path, ticket):
+            return storage.is_s3(place) or file.has_its_hash(place)
+        return journal.cleared and not file.problem(self._output.folder)
+
+    def _give_up(self, journal: Journal) -> None:
+        """Some new files are lost. The old output comes back if it can, and else none that is only partly there."""
+        output = self._output
+        if journal.old_manifest:
+            for folder in _by_subfolder(journal.old):
+                if storage.local_entries(hidden := storage.join(output.staging_folder, "old", folder)):
+                    storage.rename(hidden, output.uri(folder))
+            self._store(output.manifest_uri, journal.old_manifest, indent=1)
+            return
+        arrived = [file for file in journal.manifest.outputs if not file.problem(output.folder)]
+        staying = [file for file in arrived if file.path in journal.never_absent or output.is_part(file.path)]
+        self._remove([file.path for file in arrived if file not in staying and journal.cleared])
+        ownership.remember(output, staying, keeps_others=True)
 
     def clear_staging(self) -> None:
         """Everything in there is ours: unfinished files, and old folders that were taken out of sight."""
         storage.remove_local_tree(self._output.staging_folder)
+
+    def remove_manifest(self) -> None:
+        for uri in [*self._output.page_places(), self._output.manifest_uri]:
+            storage.remove(uri)
 
     def take_away(self, paths: list[str]) -> None:
         self._hide_folders(paths)
@@ -162,11 +200,11 @@ class Swap:
         output = self._output
         if not journal.cleared:
             self._check_locks()
-            storage.remove(output.page_uri)
-            storage.remove(output.manifest_uri)
+            self.remove_manifest()
             self._hide_folders(journal.old)
             self._remove([*journal.old, *journal.new])
-            self._store(output.journal_uri, journal.model_copy(update={"cleared": True}))
+            storage.sync_folders_of(map(output.uri, [*journal.old, *_by_subfolder(journal.old)]))
+            self._store(output.journal_uri, journal.model_copy(update={"cleared": True, "old_manifest": None}))
         listed = {file.path: file for file in journal.manifest.outputs}
         for path, ticket in journal.never_absent.items():
             self._bring_in(listed[path], ticket)
@@ -175,7 +213,9 @@ class Swap:
             if not storage.stat(output.uri(path)):
                 self._bring_in(listed[path], journal.new[path])
         self._remove_emptied_folders(journal.old)
+        storage.sync_folders_of(map(output.uri, [*journal.new, *journal.never_absent, *_by_subfolder(journal.new)]))
         self._store(output.manifest_uri, journal.manifest, indent=1)
+        ownership.remember(output, journal.manifest.outputs)
         storage.remove(output.journal_uri)
         self.clear_staging()
 
@@ -201,7 +241,7 @@ class Swap:
                 or storage.is_link(output.uri(folder))
             ):
                 continue
-            gathered = storage.join(output.staging_folder, "new", folder)
+            gathered = self._gathered(folder)
             for name in names - (storage.local_entries(gathered) or set()):
                 storage.rename(output.scratch_uri(f"{folder}/{name}"), storage.join(gathered, name))
             self._check_locks()

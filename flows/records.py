@@ -1,6 +1,7 @@
 """The flow `records`."""
 
 from feedmill import progress
+from feedmill.drop_limits import collect_within_limits
 from feedmill.flows.running import in_groups, map_task, mapped_subsets, run, run_here
 from feedmill.flows.showing import job_flow, present
 from feedmill.planning import Done
@@ -8,7 +9,6 @@ from feedmill.records.config import RecordsConfig
 from feedmill.records.csv_tables import CutInsideCellError
 from feedmill.records.plan import ScanPlan
 from feedmill.records.report import RecordsReport
-from feedmill.rejects import collect_within_limits
 from feedmill.tasks import records as tasks
 from feedmill.tasks.common import claim_output, log
 

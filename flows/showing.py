@@ -129,6 +129,6 @@ def present(report: JobReport, publisher: Publisher) -> JobReport:
     """Write the output's page, and show the summary."""
     summary = JOBS[report.job].summarize(report)
     summary = replace(summary, lines=[*summary.lines, report.describe_counts()])
-    run_here(write_page, report, summary, publisher)
-    show(replace(summary, lines=[*summary.lines, f"Plots: {publisher.output.page_uri}"]), report.warning_texts())
+    page = run_here(write_page, report, summary, publisher)
+    show(replace(summary, lines=[*summary.lines, *[f"Plots: {page}"] * bool(page)]), report.warning_texts())
     return report

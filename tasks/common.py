@@ -109,11 +109,12 @@ class BundleGroup:
 
 
 @job_task()
-def write_page(report: Report, summary: Summary, publisher: Publisher) -> None:
-    """Store the report as a page beside the output."""
-    output = publisher.output
+def write_page(report: Report, summary: Summary, publisher: Publisher) -> str | None:
+    """Store the report as a page beside the output, and say where."""
     publisher.check_locks()
-    storage.write_bytes(output.page_uri, render_page(report, summary).encode(errors="replace"), output.control_folder)
+    if uri := next(publisher.output.page_places(), None):
+        storage.write_bytes(uri, render_page(report, summary).encode(errors="replace"), publisher.output.control_folder)
+    return uri
 
 
 @job_task()

@@ -80,6 +80,11 @@ class DiffConfig(JobConfig):
         keys = [key for key in self.tolerances or {} if any(key == each or fnmatchcase(each, key) for each in names)]
         return sorted(keys, key=lambda key: (key == name, "/" in key, "*" not in key))
 
+    def is_stricter(self, key: str) -> bool:
+        """Whether this entry of `tolerances` could fail what the general bounds pass."""
+        own = (self.tolerances or {})[key].model_dump(exclude_none=True)
+        return any(bound < getattr(self, name) for name, bound in own.items())
+
     def closeness(self, name: str) -> Closeness:
         values = self.model_dump(include=set(Closeness.model_fields))
         for key in self.tolerance_keys(name):

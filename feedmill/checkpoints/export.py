@@ -5,11 +5,12 @@ import numpy as np
 from feedmill import storage
 from feedmill.checkpoints.tables import Table
 from feedmill.inputs import check_unchanged
+from feedmill.manifest import Counts
 
 ROW_GROUP_BYTES = 32 * 2**20
 
 
-def write_export(table: Table, write: storage.Write) -> None:
+def write_export(table: Table, write: storage.Write) -> Counts:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -27,3 +28,4 @@ def write_export(table: Table, write: storage.Write) -> None:
             ]
             parquet.write_table(pa.table([keys[span][is_live[span]], *lists], schema=schema))
     check_unchanged(table.files)
+    return {"keys": parquet.writer.metadata.num_rows}

@@ -9,6 +9,7 @@ from feedmill.checkpoints.differences import round_up
 from feedmill.checkpoints.dumps import Step
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.survey import Side, Survey
+from feedmill.errors import ConfigError
 
 Facts = dict[str, Any]
 ARRAYS_AS: dict[Part, str] = {"dense": "variables", "batch": "features", "loss": "losses"}
@@ -149,7 +150,10 @@ def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, tuple[Facts, 
         else set()
     )
     for key in (config.tolerances or {}).keys() - used if steps else ():
-        found.warn("unused_tolerance", f"No table, slot or array is called {key}, as a key of tolerances is.")
+        message = f"No table, slot or array is called {key}, as a key of tolerances is."
+        if verdict == "match" and config.is_stricter(key):
+            raise ConfigError(f"{message} Its stricter bounds were applied to nothing. Correct or remove it.")
+        found.warn("unused_tolerance", message)
     test, golden = (
         side.dump.task_config if (side := survey.steps[shown].get(name)) else {} for name in ("test", "golden")
     )

@@ -21,7 +21,7 @@ from feedmill.storage import FileInfo
 
 STAGE_VERSION = 2
 """Raise it with any change to what is reported for the same files and settings."""
-FACTS_ROLE = "facts"
+FACTS_ROLE, EXPORT_FOLDER = "facts", "export"
 
 
 def identity(value: Any) -> Any:
@@ -66,6 +66,12 @@ class Outcome:
     facts: Facts
     receipt: Receipt
     reused: bool
+    table_file: str | None
+    """The first file of the test side's table, if the work was on a table."""
+
+    @classmethod
+    def of(cls, work: Work, facts: Facts, receipt: Receipt, reused: bool) -> "Outcome":
+        return cls(facts, receipt, reused, None if isinstance(work, PartCheck) else _files_of(work)[0].uri)
 
 
 def find_receipt(work: Work, stage: Stage) -> Receipt | None:
@@ -74,12 +80,12 @@ def find_receipt(work: Work, stage: Stage) -> Receipt | None:
 
 def complete_work(work: Work, stage: Stage, threads: int, force: bool) -> Outcome:
     if not force and (receipt := find_receipt(work, stage)):
-        return Outcome(json.loads(stage.read_bytes(receipt, FACTS_ROLE)), receipt, reused=True)
+        return Outcome.of(work, json.loads(stage.read_bytes(receipt, FACTS_ROLE)), receipt, reused=True)
     facts = work.run(threads)
     check_unchanged(_files_of(work))
     with stage.writing() as files:
         files.put(FACTS_ROLE, json.dumps(facts).encode())
-    return Outcome(facts, stage.save(stage.key(identity(work)), files, Tally()), reused=False)
+    return Outcome.of(work, facts, stage.save(stage.key(identity(work)), files, Tally()), reused=False)
 
 
 def explain(config: CheckpointConfig) -> tuple[list[tuple[str, int, str | None]], list[str]]:
@@ -97,4 +103,4 @@ def explain(config: CheckpointConfig) -> tuple[list[tuple[str, int, str | None]]
 
 def refuse_writing_into_inputs(config: CheckpointConfig) -> None:
     for source in filter(None, (config.test, config.golden, config.previous)):
-        config.target.refuse_inside(source, STEP_PLACEHOLDER)
+        config.target.refuse_inside(source, STEP_PLACEHOLDER, subfolders=[EXPORT_FOLDER] * config.export)

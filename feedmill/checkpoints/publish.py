@@ -6,7 +6,7 @@ from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.export import write_export
 from feedmill.checkpoints.findings import EXIT_STATUSES
 from feedmill.checkpoints.judging import Facts
-from feedmill.checkpoints.plan import Outcome, identity, stage_of
+from feedmill.checkpoints.plan import EXPORT_FOLDER, Outcome, identity, stage_of
 from feedmill.checkpoints.report import CheckpointReport
 from feedmill.checkpoints.survey import Survey
 from feedmill.checkpoints.tables import Table
@@ -16,13 +16,21 @@ from feedmill.outputs import report_basics
 from feedmill.publishing import NewFile, Publisher
 
 
+def _count_keys(tables: list[Table], outcomes: list[Outcome]) -> int:
+    """As their checks found them. No check counts the keys of a table that the golden side lacks."""
+    counted = {
+        each.table_file: each.facts[key] for each in outcomes for key in each.facts.keys() & {"keys", "keys_test"}
+    }
+    return sum(counted.get(table.files[0].uri) or len(table.index()[1]) for table in tables)
+
+
 def publish_report(
     config: CheckpointConfig, survey: Survey, facts: Facts, outcomes: list[Outcome], publisher: Publisher
 ) -> tuple[CheckpointReport, bool]:
     """Also for a bad verdict, so that an earlier good one does not stay. Says whether nothing had to be written."""
     tables = dict[str, Table]()
     for step, sides in survey.steps.items():
-        folder = "export" if len(survey.steps) == 1 else f"export/step-{step}"
+        folder = EXPORT_FOLDER if len(survey.steps) == 1 else f"{EXPORT_FOLDER}/step-{step}"
         tables |= {f"{folder}/{name}.parquet": table for name, table in sides["test"].whole_tables.items()}
     exports = {
         path: NewFile(key_of(identity(table)), partial(write_export, table))
@@ -44,7 +52,8 @@ def publish_report(
         inputs=inputs,
         **facts,
     )
-    report, is_unchanged = publisher.publish_files(exports, report, config)
+    owed = {"keys": _count_keys([tables[path] for path in exports], outcomes)}
+    report, is_unchanged = publisher.publish_files(exports, report, config, owed)
     if not facts["problems"]:
         stage_of(config).keep_only(outcome.receipt for outcome in outcomes)
     return report.model_copy(update={"warnings": facts["warnings"]}), is_unchanged

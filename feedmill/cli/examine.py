@@ -15,7 +15,14 @@ from feedmill.config import Model
 from feedmill.corpus.comparison import alignment_problems, differences, labels_line_up
 from feedmill.corpus.display import Decode
 from feedmill.corpus.indexed import DamagedDatasetError
-from feedmill.corpus.inspection import Inspection, dataset_problem, inspect_dataset, load_decoder, stored_decoder
+from feedmill.corpus.inspection import (
+    Inspection,
+    blend_problems,
+    dataset_problem,
+    inspect_dataset,
+    load_decoder,
+    stored_decoder,
+)
 from feedmill.corpus.keys import LABELS_OF, MASK, group_by_output
 from feedmill.corpus.settings import RL_PROMPTS
 from feedmill.errors import ConfigError, ExitStatus, FeedmillError
@@ -64,7 +71,9 @@ def _damage(target: Target) -> list[str]:
     borrowed = (each for manifest in target.manifests.values() for each in manifest.borrowed.items())
     in_borrowed = (file.problem(folder) for folder, files in borrowed for file in files)
     in_records = map(records_problem, target.record_files)
-    return target.problems + in_datasets + [problem for problem in (*in_records, *in_files, *in_borrowed) if problem]
+    in_blends = (problem for each in target.manifests.items() for problem in blend_problems(*each))
+    problems = target.problems + in_datasets + list(filter(None, (*in_records, *in_files, *in_borrowed)))
+    return problems or list(in_blends)
 
 
 def _make_parser(command: str, description: str) -> Parser:

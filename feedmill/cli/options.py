@@ -13,7 +13,6 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from feedmill import storage
-from feedmill.cli import terminal
 from feedmill.config import JobConfig, describe_field, nearest, own_fields_first
 from feedmill.errors import ConfigError
 from feedmill.yaml_text import load_yaml
@@ -184,7 +183,7 @@ def parse_values(
     for path, text in dict(overrides).items():
         is_list = (field := model.model_fields.get(path.replace("-", "_"))) and takes(field, list)
         if is_list and (earlier := [other for key, other in overrides if key == path and other != text]):
-            terminal.tell(f"Warning: {path}={text} replaces {path}={earlier[0]}. For both, write {path}=[A,B].")
+            raise ConfigError(f"{path}={text} would replace {path}={earlier[0]}. Keep one, or write {path}=[A,B].")
     for path, text in overrides:
         _override(values, path, text, model)
     for key, value in values.items():

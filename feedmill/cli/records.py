@@ -1,11 +1,11 @@
 """`feedmill records` and `feedmill recipe`."""
 
 from feedmill import storage
+from feedmill.choosing import Chooser
 from feedmill.cli import process, terminal
 from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
 from feedmill.cli.options import Parser, parse_job
 from feedmill.errors import ExitStatus
-from feedmill.inputs import find_files
 from feedmill.records.config import RecordsConfig
 
 
@@ -27,7 +27,7 @@ def recipe(words: list[str]) -> ExitStatus:
     arguments = parser.parse_args(words)
     from feedmill.records.draft import draft_recipe
 
-    found = find_files(storage.absolute(arguments.table), None, lambda uri: storage.name(uri).startswith("_"))
+    found = Chooser("table").choose([storage.absolute(arguments.table)])
     draft = draft_recipe(found.files[0].uri)
     if arguments.json:
         terminal.print_json({"status": "ok", "recipe": draft})

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from feedmill import storage
-from feedmill.corpus.merge_inputs import SUFFIXES, find_datasets
+from feedmill.corpus.keys import SUFFIXES
+from feedmill.corpus.merge_inputs import find_datasets
 from feedmill.errors import InputError
 from feedmill.inputs import glob
 from feedmill.latest import follow_latest

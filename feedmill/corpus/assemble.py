@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from feedmill import progress, storage
-from feedmill.corpus.indexed import DatasetSummary, Index, IndexBuilder, spool
+from feedmill.corpus.indexed import DatasetSummary, Index, IndexBuilder, counts_in_files, counts_of, spool
 from feedmill.corpus.joining import EarlyJoin
 from feedmill.corpus.keys import IGNORED, PACKS_SUFFIX
 from feedmill.corpus.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
@@ -43,7 +43,14 @@ class Assembly:
             with self._staging.create(self._stem + PACKS_SUFFIX) as writer:
                 self._packs.write_boundaries(writer)
         names = [*self._handler.datasets, *self._handler.masks]
-        return list(map_in_order(self.write_dataset, names, self._plan.threads_for_merging))
+        datasets = list(map_in_order(self.write_dataset, names, self._plan.threads_for_merging))
+        files = {file.path: file for file in self._staging.outputs}
+        for name, dataset in zip(names, datasets, strict=True):
+            counts = counts_in_files(dataset, files)
+            self._staging.counts[f"{dataset.name}.idx"] = counts_of(
+                name, self._packs.counts() if self._packs else counts
+            )
+        return datasets
 
     def _indexes(self, dataset: str) -> Iterator[Index]:
         def fetch(item: Done) -> IO[bytes]:

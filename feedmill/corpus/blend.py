@@ -93,6 +93,11 @@ class Blend:
         return {path: f"{text}\n".encode() for path, text in files.items()}
 
 
+def datasets_in(blend: bytes) -> dict[str, list[str]]:
+    """The prefixes that a `.blend.json` sends a trainer to, by split."""
+    return {split: (words or [])[1::2] for split, words in json.loads(blend).items()}
+
+
 def _has_blank(config: TokenizeConfig) -> bool:
     return len(f"{config.output_prefix if config.merge else config.parts_folder}{config.json_keys[0]}".split()) > 1
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedmill import storage
-from feedmill.corpus.handlers.base import Encoded, Handler
+from feedmill.corpus.handlers.base import EMPTY_ROWS, Encoded, Handler
 from feedmill.corpus.indexed import IndexBuilder
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers import read_rows
@@ -15,6 +15,7 @@ from feedmill.corpus.readers.rows import RowReader
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.encoder import Encoder, EngineMismatchError
 from feedmill.corpus.tokenizer.engines import load_engines
+from feedmill.manifest import Counts
 from feedmill.receipts import Tally, WorkFiles
 from feedmill.rejects import Reject, RejectError, RejectLog
 from feedmill.subsets import SubsetReader
@@ -71,9 +72,11 @@ class DatasetWriter:
     data: storage.Writer
     index: IndexBuilder
 
-    def add(self, documents: Documents) -> None:
+    def add(self, documents: Documents) -> Counts:
         self.data.write(documents.sequences.ids.astype(self.index.dtype, copy=False).data)
         self.index.add(documents.sequences.lengths, documents.sizes)
+        sequences = documents.sequences
+        return {"documents": len(documents.sizes), "sequences": len(sequences), "tokens": len(sequences.ids)}
 
 
 @dataclass(frozen=True)
@@ -111,15 +114,18 @@ class SubsetTokenizer:
             encoded.counts.update(encoder.counts)
             return batch, encoded
 
+        holds = {name: Counter[str]() for name in writers}
         for batch, encoded in map_in_order(encode, batches, self.threads):
             for name, documents in encoded.datasets.items():
-                writers[name].add(documents)
+                holds[name].update(writers[name].add(documents))
             rejects.add(batch.rejects | {batch.sample_lines[at]: why for at, why in encoded.rejects.items()})
             counts.update(encoded.counts)
         return Tally(
             rows=rejects.rows(batches.row_count),
             lines=batches.line_count,
+            empty_rows=counts.pop(EMPTY_ROWS, 0),
             counts=+counts,
+            holds=dict(holds),
             fields_seen=sorted(handler.fields.expected.keys() - batches.fields_unseen),
             notes=[engines.note] if engines.note else [],
         )

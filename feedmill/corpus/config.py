@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from feedmill import storage
-from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Settings, Share, Text, Texts
+from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Settings, Share, Text, Texts, as_list
 from feedmill.corpus import settings
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.tokenizer.files import absolute_if_path
@@ -133,6 +133,8 @@ class TokenizeConfig(RowJobConfig):
     """The prompt template's name."""
     prompt_type_path: Annotated[Text | None, NOT_IN_KEY] = None
     """A JSON file of prompt templates that replaces the built-in ones."""
+    allow_new_tokens: Annotated[bool, NOT_IN_KEY] = False
+    """Give a template's stop word that the vocabulary lacks a new id. The model's embedding must have that row."""
     enable_thinking: Annotated[bool, BeforeValidator(lambda value: value or False)] = False
     """Keep the answers' thoughts under the `qwen3` template."""
     dataset_additional_keys: Annotated[Keys, BeforeValidator(lambda keys: keys or [])] = []
@@ -157,6 +159,8 @@ class TokenizeConfig(RowJobConfig):
     """A Jinja file to use in place of the tokenizer's chat template."""
     parse_tool_arguments: bool | None = None
     """Parse a tool call's arguments that are JSON text. By default, only if the template would quote them again."""
+    allow_left_out: Annotated[list[Literal["thoughts", "system", "tools"]], BeforeValidator(as_list)] = []
+    """Keep a chat although its template leaves these out: any of `thoughts`, `system` and `tools`."""
     split_sentences: bool = False
     """Write a sequence for each sentence, and name the files `_sentence`. It needs the `sentences` extra."""
     keep_newlines: bool = False
@@ -245,9 +249,10 @@ class TokenizeConfig(RowJobConfig):
 
     def is_no_input(self, uri: str) -> bool:
         """Whether a file in an input folder belongs to this job, and is no part of the corpus."""
-        is_dataset = uri.startswith((self.output_prefix, self.parts_folder)) and uri.endswith((".bin", ".idx", ".part"))
-        is_parts_folder = uri == self.parts_folder and not self.merge
-        return is_dataset or is_parts_folder or self.target.is_ours(uri) or uri == self.prompt_type_path
+        name = storage.name(uri)
+        if self.prompt_type_path and name == storage.name(self.prompt_type_path):
+            return storage.real(uri) == storage.real(self.prompt_type_path)
+        return name.endswith((".bin", ".idx")) and storage.real(uri).startswith(storage.real(self.output_prefix))
 
     @property
     def tokenizer(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedmill.compressions import estimate_mb
 from feedmill.config import Model
 from feedmill.corpus.handlers.base import Handler
 from feedmill.corpus.indexed import BOUNDARY, LENGTH, START
@@ -14,7 +15,6 @@ from feedmill.corpus.plan import TokenizePlan
 from feedmill.corpus.readers import read_rows
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.corpus.tokenizer.engines import load_engines
-from feedmill.inputs import estimate_mb
 from feedmill.rejects import Reject, RejectError
 from feedmill.subsets import Subset, SubsetReader
 

@@ -7,7 +7,7 @@ each sequence. All is little-endian. Arrays pass through in blocks, so memory do
 
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, Self
@@ -17,7 +17,8 @@ from numpy.typing import DTypeLike
 
 from feedmill import storage
 from feedmill.config import Model
-from feedmill.errors import InputError
+from feedmill.errors import AccountingError, InputError
+from feedmill.manifest import Counts, OutputFile
 from feedmill.numeric import Array
 
 MAGIC = b"MMIDIDX\0\0"
@@ -50,6 +51,24 @@ class DatasetSummary(Model):
         for part in parts:
             by_bits.update({int(span.partition("-")[0]).bit_length(): times for span, times in part.histogram.items()})
         return cls(name=name, dtype=parts[0].dtype, **counts, histogram=length_histogram(by_bits))
+
+
+def counts_in_files(dataset: DatasetSummary, files: Mapping[str, OutputFile]) -> Counts:
+    """What the dataset holds, once the sizes of its two files bear that out."""
+    data_bytes, index_bytes = (files[dataset.name + suffix].size_bytes for suffix in (".bin", ".idx"))
+    modes = index_bytes - INDEX_HEADER.itemsize - BOUNDARY.itemsize * (dataset.documents + 1)
+    modes -= (LENGTH.itemsize + START.itemsize) * dataset.sequences
+    if data_bytes != dataset.tokens * np.dtype(dataset.dtype).itemsize or modes not in (0, dataset.sequences):
+        raise AccountingError(
+            f"{dataset.name}: files of {data_bytes:,} and {index_bytes:,} bytes cannot hold its "
+            f"{dataset.tokens:,} tokens in {dataset.documents:,} documents."
+        )
+    return dataset.model_dump(include={"documents", "sequences", "tokens"})
+
+
+def counts_of(name: str, counts: Counts) -> Counts:
+    """Named for the accounts."""
+    return {f"{what} of {name}": number for what, number in counts.items()}
 
 
 def length_histogram(by_bits: Counter[int]) -> dict[str, int]:

@@ -11,6 +11,7 @@ from feedmill import storage
 from feedmill.config import JobConfig
 from feedmill.corpus.display import Decode, Shown, as_numbers, show
 from feedmill.corpus.indexed import DamagedDatasetError, DatasetSummary, Index, length_histogram, open_index
+from feedmill.corpus.keys import SUFFIXES
 from feedmill.corpus.tokenizer.description import with_new_tokens
 from feedmill.corpus.tokenizer.files import absolute_if_path
 from feedmill.manifest import Report
@@ -125,3 +126,12 @@ def dataset_problem(prefix: str) -> str | None:
     except DamagedDatasetError as error:
         return str(error)
     return None
+
+
+def blend_problems(output: Output, manifest: Report) -> Iterator[str]:
+    """A blend's paths are absolute. After a copy or a move they name other files than those beside it, or none."""
+    if not getattr(manifest, "sources", None) or storage.real(manifest.folder) == storage.real(output.folder):
+        return
+    for file in (file for file in manifest.outputs if file.path.endswith(SUFFIXES)):
+        if problem := file.problem(manifest.folder):
+            yield f"The blend in {output.folder} sends a trainer to its old folder. {problem} Run its job again."

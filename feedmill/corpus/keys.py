@@ -6,6 +6,7 @@ IGNORED = -100
 """The label of a token that is not trained."""
 PART_HASH_LETTERS = 20
 PART_NAME = rf".+-[0-9a-f]{{{PART_HASH_LETTERS}}}"
+SUFFIXES = (".bin", ".idx")
 PACKS_SUFFIX = ".packs.jsonl"
 MASK = "attention_mask"
 SUPERVISED_KEYS = ["input_ids", MASK, "labels"]

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 from feedmill import progress, storage
 from feedmill.corpus.config import MergeConfig
-from feedmill.corpus.indexed import DatasetSummary, IndexBuilder, open_index
-from feedmill.corpus.merge_inputs import SUFFIXES, group_inputs
-from feedmill.corpus.report import MergeReport, warn_of_replaced
+from feedmill.corpus.index_caches import check_replacing
+from feedmill.corpus.indexed import DatasetSummary, IndexBuilder, counts_in_files, counts_of, open_index
+from feedmill.corpus.keys import SUFFIXES
+from feedmill.corpus.merge_inputs import group_inputs
+from feedmill.corpus.report import Ingredient, MergeReport
 from feedmill.errors import InputError, NotReadyError
 from feedmill.hashing import hash_blocks, key_of
 from feedmill.inputs import left_unchanged
-from feedmill.manifest import InputFile, OutputFile, Rows, SubsetCounts
+from feedmill.manifest import Counts, InputFile, OutputFile, Rows, SubsetCounts, add_counts
 from feedmill.outputs import outputs_near, report_basics
 from feedmill.publishing import Publisher
 from feedmill.storage import FileInfo
@@ -24,10 +26,13 @@ from feedmill.swapping import Staging
 class MergePlan:
     config: MergeConfig
     groups: dict[str, list[str]]
+    inherited: dict[str, list[Ingredient]]
+    owed: Counts
+    """What the inputs' indexes say."""
     files: list[FileInfo]
     tokenizer: dict[str, str] | None
     listed: dict[str, OutputFile]
-    """What manifests say of the inputs, by URI."""
+    """What manifests say of the inputs, by their paths without links."""
     key: str
     warnings: list[str]
 
@@ -42,24 +47,27 @@ class MergePlan:
         return ((file.uri, file.size_bytes, why) for file in self.files if file.uri.endswith(".bin"))
 
 
-def _check_groups(groups: dict[str, list[str]]) -> None:
-    for members in groups.values():
+def _check_groups(groups: dict[str, list[str]]) -> Counts:
+    counts = []
+    for name, members in groups.items():
         dtypes: dict[str, str] = {}
         modes: dict[str, str] = {}
         for prefix in members:
             with open_index(prefix) as index:
-                index.check(f"{prefix}.bin")
+                sizes = {"documents": index.document_count, "sequences": index.sequence_count}
+                counts.append(counts_of(name, sizes | {"tokens": index.check(f"{prefix}.bin")}))
                 dtypes.setdefault(index.dtype.name, prefix)
                 if index.sequence_count:
                     modes.setdefault("multimodal" if index.is_multimodal else "not", prefix)
         if kinds := next((kinds for kinds in (dtypes, modes) if len(kinds) > 1), None):
             described = ", but ".join(f"{prefix} is {kind}" for kind, prefix in kinds.items())
             raise InputError(f"{described}. Merge only datasets of one kind.")
+    return add_counts(counts)
 
 
 def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[str, OutputFile]]:
     """What manifests beside the inputs know: their one tokenizer, and each file's hashes."""
-    sizes = {file.uri: file.size_bytes for file in files}
+    sizes = {storage.real(file.uri): file.size_bytes for file in files}
     by_fingerprint: dict[str, tuple[str, str]] = {}
     known: dict[str, OutputFile] = {}
     for output in outputs_near(sizes):
@@ -78,14 +86,14 @@ def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[
 
 def plan_merge(config: MergeConfig) -> MergePlan:
     warnings: list[str] = []
-    groups = group_inputs(config, warnings)
+    groups, inherited = group_inputs(config, warnings)
     uris = [prefix + suffix for members in groups.values() for prefix in members for suffix in SUFFIXES]
     files = sorted(storage.stat_many(uris).values(), key=lambda file: file.uri)
     tokenizer, listed = _read_manifests(files)
-    _check_groups(groups)
+    owed = _check_groups(groups)
     # Hashing the inputs would cost as much as copying them, so their versions stand in for their content.
     key = key_of(groups, [file.version if file.settled else uuid.uuid4().hex for file in files])
-    return MergePlan(config, groups, files, tokenizer, listed, key, warnings)
+    return MergePlan(config, groups, inherited, owed, files, tokenizer, listed, key, warnings)
 
 
 def _checked_data(members: list[str], listed: dict[str, OutputFile], digests: dict[str, str]) -> Iterator[bytes]:
@@ -98,7 +106,7 @@ def _checked_data(members: list[str], listed: dict[str, OutputFile], digests: di
             if uri.endswith(".bin"):
                 yield block
         digests[uri] = hasher.hexdigest()
-        if (file := listed.get(uri)) and not (file.sha256 == digests[uri] or file.has_its_hash(uri)):
+        if (file := listed.get(storage.real(uri))) and not (file.sha256 == digests[uri] or file.has_its_hash(uri)):
             raise InputError(f"{uri} no longer has the hash in its manifest. Build it again.")
 
 
@@ -130,6 +138,8 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
         digests: dict[str, str] = {}
         with left_unchanged(plan.files):
             datasets = [_join(plan, name, staging, digests) for name in plan.groups]
+        files = {file.path: file for file in staging.outputs}
+        staging.counts |= {f"{each.name}.idx": counts_of(each.name, counts_in_files(each, files)) for each in datasets}
         documents = sum(dataset.documents for dataset in datasets)
         if not documents:
             raise InputError(f"{plan.config.input[0]}: the datasets hold no document. Check input.")
@@ -138,7 +148,7 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
             outputs=staging.outputs,
             subsets=SubsetCounts(total=total, reused=0),
             rows=Rows(read=documents, written=documents),
-            warnings=plan.warnings + warn_of_replaced(publisher.output, staging.outputs),
+            warnings=plan.warnings + check_replacing(publisher.output, staging.outputs),
             key=plan.key,
             inputs=[
                 InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=digests[file.uri])
@@ -146,10 +156,11 @@ def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, b
             ],
             datasets=datasets,
             groups=plan.groups,
+            inherited=plan.inherited,
             tokenizer=plan.tokenizer,
         )
 
     if not plan.config.force and (kept := publisher.unchanged(plan.key, MergeReport)):
         changes = {"subsets": SubsetCounts(total=total, reused=total), "warnings": plan.warnings}
         return kept.model_copy(update=changes), True
-    return publisher.publish(write), False
+    return publisher.publish(write, plan.owed), False

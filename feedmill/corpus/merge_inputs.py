@@ -5,12 +5,12 @@ import re
 from feedmill import storage
 from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.handlers.splitting import VALID
-from feedmill.corpus.keys import PART_NAME, parse_dataset
+from feedmill.corpus.keys import PART_HASH_LETTERS, PART_NAME, SUFFIXES, parse_dataset
+from feedmill.corpus.lineage import Lineage, merged_datasets, real_prefix
+from feedmill.corpus.report import Ingredient
 from feedmill.errors import ConfigError, InputError
-from feedmill.inputs import glob, name_some
+from feedmill.inputs import files_below, glob, is_hidden, name_some
 from feedmill.outputs import Output, outputs_near
-
-SUFFIXES = (".bin", ".idx")
 
 
 def find_datasets(location: str) -> list[str]:
@@ -23,34 +23,32 @@ def find_datasets(location: str) -> list[str]:
             *glob(f"{location}.idx"),
             *glob(f"{location}.bin"),
         ]
-        uris = [
-            file.uri for file in listed if file.uri.endswith(SUFFIXES) and not storage.name(file.uri).startswith(".")
-        ]
+        uris = [file.uri for file in listed if file.uri.endswith(SUFFIXES) and not is_hidden(file.uri)]
     return sorted({uri.rpartition(".")[0] for uri in uris})
-
-
-def _merged_from(output: Output) -> dict[str, set[str]]:
-    """If this is a merge's output: its datasets, each with its inputs."""
-    groups = getattr(output.read_manifest(), "groups", {})
-    return {output.uri(name): set(members) for name, members in groups.items()}
 
 
 def _listed(output: Output) -> set[str]:
     files = manifest.outputs if (manifest := output.read_manifest()) else []
-    return {output.uri(file.path).removesuffix(".idx") for file in files if file.path.endswith(".idx")}
+    return {real_prefix(output.uri(file.path).removesuffix(".idx")) for file in files if file.path.endswith(".idx")}
 
 
-def _refuse_stray_parts(found: list[str], near: list[Output]) -> None:
+def _without_old_parts(found: list[str]) -> list[str]:
+    near = outputs_near([f"{real_prefix(prefix)}.idx" for prefix in found])
+    retired = {each for output in near for each in getattr(output.read_manifest(), "retired_parts", [])}
     parts = {prefix for prefix in found if re.fullmatch(PART_NAME, prefix)}
-    if strays := parts.difference(*map(_listed, near)):
+    listed = set().union(*map(_listed, near))
+    unlisted = {prefix for prefix in parts if real_prefix(prefix) not in listed}
+    if strays := [prefix for prefix in unlisted if prefix[-PART_HASH_LETTERS:] not in retired]:
         raise ConfigError(
             f"{min(strays)} is a part that no manifest beside it lists, so it may repeat the documents of others. "
             "List the inputs, from a blend."
         )
+    return [prefix for prefix in found if prefix not in unlisted]
 
 
-def _refuse_both_sides(members: list[str], named: list[str]) -> None:
+def _refuse_both_sides(members: list[str], named: set[str]) -> None:
     """Unless the validation datasets are named one by one."""
+    members, named = list(map(real_prefix, members)), set(map(real_prefix, named))
     for output in outputs_near([f"{prefix}.idx" for prefix in members]):
         if (manifest := output.read_manifest()) and getattr(manifest, "sources", None):
             pattern = re.compile(rf"[/_]{VALID}_{re.escape(manifest.config['json_keys'][0])}_[^_/]+$")
@@ -62,33 +60,60 @@ def _refuse_both_sides(members: list[str], named: list[str]) -> None:
                 )
 
 
-def _find_inputs(config: MergeConfig, warnings: list[str]) -> list[str]:
-    own, prefixes = _merged_from(config.target), list[str]()
-    for location in config.input:
-        if not (found := find_datasets(location)):
-            raise InputError(f"{location}: there is no .bin or .idx file here. Check input.")
-        if len(found) > 1 or location not in (found[0], *(found[0] + suffix for suffix in SUFFIXES)):
-            for prefix in own.keys() & found:
-                if (lost := [each for each in own[prefix] if not storage.stat(f"{each}.idx")]) and not config.force:
-                    raise ConfigError(
-                        f"{prefix} holds the only copy of {min(lost)}, and would be replaced by a merge without it. "
-                        "Choose another output_prefix, or use --force."
-                    )
-            near = outputs_near([f"{prefix}.idx" for prefix in found])
-            _refuse_stray_parts(found, near)
-            merged = {name: parts for output in near for name, parts in _merged_from(output).items()}
-            copies = [prefix for prefix in found if prefix not in own and merged.get(prefix, set()).intersection(found)]
-            if copies:
+def _refuse_losing_the_only_copy(config: MergeConfig, found: list[str], own: set[str]) -> None:
+    """A rerun over the folder that holds the output, after a part of it was deleted there."""
+    if not (replaced := own.intersection(map(real_prefix, found))):
+        return
+    lineage = Lineage(others := [prefix for prefix in found if real_prefix(prefix) not in own], config.target)
+    for merge in (each for each in merged_datasets(config.target) if real_prefix(each.dataset.prefix) in replaced):
+        for ingredient, places in zip(merge.ingredients, merge.places, strict=False):
+            is_in_place = any(storage.stat(f"{place}.idx") for place in places)
+            if not (is_in_place or any(lineage.has_content_of(prefix, ingredient) for prefix in others)):
                 raise ConfigError(
-                    f"{copies[0]} was merged from datasets beside it, so they would count twice. List the inputs."
+                    f"{merge.dataset.prefix} holds the only copy of {ingredient.prefix}, and would be replaced by a "
+                    "merge without it. Choose another output_prefix, or use --force."
                 )
-            found = [prefix for prefix in found if prefix not in own]
-        if folders := [
-            storage.name(uri) for uri in storage.list_folder(location).folders if storage.name(uri)[0] != "."
-        ]:
-            warnings.append(f"{location}: left out the folders {name_some(folders)}. To read them, list them in input.")
-        prefixes += found
-    return prefixes
+
+
+def _search(config: MergeConfig, location: str, own: set[str]) -> list[str]:
+    """The datasets of a folder or pattern, without the merge's own."""
+    below = (file.uri for file in files_below(location) if file.uri.endswith(SUFFIXES))
+    found = sorted({uri.rpartition(".")[0] for uri in below}) or find_datasets(location)
+    if not config.force:
+        _refuse_losing_the_only_copy(config, found, own)
+    found = _without_old_parts([prefix for prefix in found if real_prefix(prefix) not in own])
+    if not found:
+        raise InputError(f"{location}: there is no .bin or .idx file here. Check input.")
+    if len({storage.parent(prefix) == location for prefix in found}) > 1:
+        raise InputError(
+            f"{location} holds datasets both in itself and in subfolders. Choose by a pattern: "
+            f"input='{location}/*' for those that lie directly in it; input='{location}/**' for its subfolders too."
+        )
+    return found
+
+
+def _find_inputs(config: MergeConfig, own: set[str]) -> tuple[list[str], set[str]]:
+    """The datasets in order, and those of them that are named one by one."""
+    prefixes, named, finder = list[str](), set[str](), dict[str, str]()
+    for location in config.input:
+        prefix = re.sub(r"\.(bin|idx)$", "", location) if storage.stat(location) else location
+        is_named = bool(storage.stat_many(prefix + suffix for suffix in SUFFIXES))
+        named |= {prefix} if is_named else set()
+        for each in [prefix] if is_named else _search(config, location, own):
+            if (earlier := finder.setdefault(each, prefix)) != prefix:
+                raise ConfigError(
+                    f"{each} would count twice, since both {earlier} and {location} hold it. Name it once."
+                )
+            prefixes.append(each)
+    return prefixes, named
+
+
+def _refuse_doubles(members: list[str], named: set[str], lineage: Lineage) -> None:
+    for pair in lineage.overlaps(list(dict.fromkeys(members))):
+        if not named.issuperset(pair):
+            is_link = real_prefix(pair[0]) == real_prefix(pair[1])
+            cause = "is the same file as" if is_link else "was merged from documents that are also in"
+            raise ConfigError(f"{pair[0]} {cause} {pair[1]}, so they would count twice. List the inputs one by one.")
 
 
 def _refuse_uneven_keys(groups: dict[str, list[str]], keys: dict[str, str]) -> None:
@@ -107,20 +132,33 @@ def _refuse_uneven_keys(groups: dict[str, list[str]], keys: dict[str, str]) -> N
             raise InputError(f'{min(lacking)} has no dataset for "{key}", so the merged keys would not line up.')
 
 
-def group_inputs(config: MergeConfig, warnings: list[str]) -> dict[str, list[str]]:
-    output, prefixes = config.target, _find_inputs(config, warnings)
+def group_inputs(config: MergeConfig, warnings: list[str]) -> tuple[dict[str, list[str]], dict[str, list[Ingredient]]]:
+    """For each new dataset: its inputs, and what has gone into those."""
+    output = config.target
+    own = {real_prefix(merge.dataset.prefix) for merge in merged_datasets(output)}
+    prefixes, named = _find_inputs(config, own)
     keys = {f"{output.name}_{key}": key for key in config.merge_group_keys or []} or {output.name: ""}
     groups = {name: [prefix for prefix in prefixes if key in storage.name(prefix)] for name, key in keys.items()}
-    if replaced := {*map(output.uri, groups), *_merged_from(output)}.intersection(prefixes):
-        raise ConfigError(f"{min(replaced)} is an input, and would be replaced. Choose another output_prefix.")
+    own |= {real_prefix(output.uri(name)) for name in groups}
+    for prefix in (prefix for prefix in prefixes if real_prefix(prefix) in own):
+        raise ConfigError(f"{prefix} is an input, and would be replaced. Choose another output_prefix.")
+    lineage = Lineage(prefixes, output)
     for name, members in groups.items():
-        _refuse_both_sides(members, config.input)
         if not members:
             names = name_some([storage.name(prefix) for prefix in prefixes]) or "none"
             raise ConfigError(
                 f'No dataset has "{keys[name]}" in its name (there are: {names}). Check merge_group_keys.'
             )
-    if unmatched := [name for name in map(storage.name, prefixes) if not any(key in name for key in keys.values())]:
-        warnings.append(f"Left out {name_some(unmatched)}, which no key of merge_group_keys matches.")
+        _refuse_both_sides(members, named)
+        _refuse_doubles(members, named, lineage)
+    if unmatched := sorted(set(prefixes).difference(*groups.values())):
+        names = name_some(list(map(storage.name, unmatched)))
+        if named.intersection(unmatched):
+            raise ConfigError(f"No key of merge_group_keys matches {names}. Add one, or take that out of input.")
+        warnings.append(f"Left out {names}, which no key of merge_group_keys matches.")
     _refuse_uneven_keys(groups, keys)
-    return groups
+    inherited = {
+        name: [each for prefix in members for each in lineage.ingredients_of(prefix)]
+        for name, members in groups.items()
+    }
+    return groups, {name: each for name, each in inherited.items() if each}

@@ -4,13 +4,16 @@ from collections.abc import Iterable, Iterator
 
 from feedmill import progress, storage
 from feedmill.corpus.assemble import Assembly
-from feedmill.corpus.blend import Blend, Member, source_warnings
+from feedmill.corpus.blend import PER_SPLIT_SUFFIX, Blend, Member, datasets_in, source_warnings
 from feedmill.corpus.handlers.splitting import SPLITS
-from feedmill.corpus.parts import DonePart, remember_packing, remove_other_parts
+from feedmill.corpus.indexed import DatasetSummary, counts_in_files, counts_of
+from feedmill.corpus.parts import DonePart, remember_packing
 from feedmill.corpus.plan import TokenizePlan
-from feedmill.corpus.publish import Written, collect_subsets, draft_report, publish_with
+from feedmill.corpus.publish import Written, collect_subsets, draft_report, publish_with, receipts_count
 from feedmill.corpus.report import TokenizeReport
 from feedmill.hashing import key_of
+from feedmill.manifest import Counts, OutputFile, add_counts
+from feedmill.ownership import intact_files
 from feedmill.planning import Done
 from feedmill.publishing import Publisher
 from feedmill.swapping import Staging
@@ -22,12 +25,29 @@ def _draft(plan: TokenizePlan, done: list[Done], *more_in_key: object) -> Tokeni
     return draft_report(plan, done, weights, sizes, config.token_budget, config.output_prefix, *more_in_key)
 
 
-def _write_blend(plan: TokenizePlan, members: list[Member], staging: Staging) -> Written:
-    blend = Blend(plan.config, members)
-    for path, data in blend.files().items():
+def _owed(plan: TokenizePlan, done: list[Done]) -> Counts:
+    return add_counts(
+        counts_of(f"{source} {split}".strip(), receipts_count(done[own], dataset))
+        for source, own in plan.places.items()
+        for split, dataset in zip(SPLITS, plan.build.handler.datasets, strict=True)
+    )
+
+
+def _write_blend(plan: TokenizePlan, members: list[Member], files: Iterable[OutputFile], staging: Staging) -> Blend:
+    """The accounts follow the blend's own text to the files. Documents of a member without a token need no file."""
+    blend = Blend(plan.config, [member for member in members if member.dataset.tokens])
+    for path, data in (texts := blend.files()).items():
         with staging.create(path) as writer:
             writer.write(data)
-    return {"sources": blend.sources()}
+    by_path, path = {file.path: file for file in files}, plan.config.target.name + PER_SPLIT_SUFFIX
+    by_prefix = {storage.join(member.folder, member.dataset.name): member for member in blend.members}
+    listed = [(split, by_prefix[each]) for split, prefixes in datasets_in(texts[path]).items() for each in prefixes]
+    held = [(split, member, counts_in_files(member.dataset, by_path)) for split, member in listed]
+    held += [(each.split, each, {"documents": each.dataset.documents}) for each in members if not each.dataset.tokens]
+    staging.counts[path] = add_counts(
+        counts_of(f"{each.source} {split}".strip(), counts) for split, each, counts in held
+    )
+    return blend
 
 
 def _with_warnings(plan: TokenizePlan, report: TokenizeReport, is_unchanged: bool) -> tuple[TokenizeReport, bool]:
@@ -42,13 +62,16 @@ def publish_mix(plan: TokenizePlan, done: list[Done], publisher: Publisher) -> t
     def write(staging: Staging) -> Written:
         manifest = None if plan.config.force else output.read_manifest()
         earlier = TokenizeReport.model_validate(manifest.model_dump()) if manifest else None
-        intact, members, keys = publisher.intact_files() if earlier else {}, [], dict[str, str]()
+        intact, members, keys = intact_files(output) if earlier else {}, [], dict[str, str]()
         for source, own in plan.places.items():
             stem = "_".join(filter(None, [output.name, source]))
             for split, dataset in zip(SPLITS, plan.build.handler.datasets, strict=True):
-                if not (size_bytes := sum(item.receipt.files[f"{dataset}.bin"].size_bytes for item in done[own])):
-                    continue
                 name = f"{stem}_{dataset}"
+                if not (size_bytes := sum(item.receipt.files[f"{dataset}.bin"].size_bytes for item in done[own])):
+                    documents = receipts_count(done[own], dataset).get("documents", 0)
+                    empty = DatasetSummary(name=name, dtype="", documents=documents, sequences=0, tokens=0)
+                    members.append(Member(source, split, output.folder, empty))
+                    continue
                 paths = [f"{name}.bin", f"{name}.idx"]
                 keys |= dict.fromkeys(paths, key := key_of([item.receipt.key for item in done[own]]))
                 is_same = earlier and all(earlier.file_keys.get(path) == key and path in intact for path in paths)
@@ -58,12 +81,10 @@ def publish_mix(plan: TokenizePlan, done: list[Done], publisher: Publisher) -> t
                     progress.begin(f"Merging {name}", size_bytes)
                     summary = Assembly(plan, done[own], staging, stem).write_dataset(dataset)
                 members.append(Member(source, split, output.folder, summary))
-        return _write_blend(plan, members, staging) | {
-            "datasets": [each.dataset for each in members],
-            "file_keys": keys,
-        }
+        blend = _write_blend(plan, members, staging.outputs, staging)
+        return {"sources": blend.sources(), "datasets": [each.dataset for each in blend.members], "file_keys": keys}
 
-    result = publish_with(write, _draft(plan, done), plan, done, publisher)
+    result = publish_with(write, _draft(plan, done), plan, done, publisher, _owed(plan, done))
     plan.work.finish(done, plan.config.keep_subsets)
     return _with_warnings(plan, *result)
 
@@ -74,12 +95,12 @@ def collect_parts(plan: TokenizePlan, results: Iterable[DonePart]) -> tuple[list
 
     def in_order() -> Iterator[Done]:
         ready, unread = dict[int, Done](), zip(plan.parts, results, strict=True)
-        for subset in plan.work.subsets:
-            while id(subset) not in ready:
+        for position in range(len(plan.work.subsets)):
+            while position not in ready:
                 planned, part = next(unread)
                 parts.append(part)
-                ready |= zip(map(id, planned.subsets), part.subsets, strict=True)
-            yield ready[id(subset)]
+                ready |= zip(planned.positions, part.subsets, strict=True)
+            yield ready.pop(position)
 
     return parts, collect_subsets(plan, in_order())
 
@@ -100,15 +121,11 @@ def publish_parts(
         for path, file in () if config.parts_dir else files.items():
             staging.adopt(file.model_copy(update={"path": f"{storage.name(folder)}/{path}"}))
         borrowed = {folder: list(files.values())} if config.parts_dir else {}
-        return _write_blend(plan, members, staging) | {
-            "borrowed": borrowed,
-            "datasets": Blend(config, members).totals(),
-        }
+        blend = _write_blend(plan, members, files.values(), staging)
+        return {"sources": blend.sources(), "datasets": blend.totals(), "borrowed": borrowed}
 
-    result = publish_with(write, _draft(plan, done, folder, list(files)), plan, done, publisher)
+    draft = _draft(plan, done, folder, [member.dataset.name for member in members])
+    result = publish_with(write, draft, plan, done, publisher, _owed(plan, done))
     remember_packing(plan.work.stage, plan.parts, config.part_bytes)
     plan.work.finish(done, keep_subsets=True, also=[part.receipt for part in parts])
-    if not config.parts_dir:
-        publisher.check_locks()
-        remove_other_parts(folder, files)
     return _with_warnings(plan, *result)

@@ -17,6 +17,7 @@ import numpy as np
 from feedmill import progress, storage
 from feedmill.config import Model
 from feedmill.corpus.ragged import Integers
+from feedmill.manifest import Counts
 
 TOKEN = np.dtype("<i4")
 BLOCK_TOKENS = 2**20
@@ -75,6 +76,11 @@ class Packs:
     def report(self) -> PackingReport:
         fill_ratio = int(self.lengths.sum(dtype=np.int64)) / (len(self.ends) * self.seq_length)
         return PackingReport(samples=len(self.members), packs=len(self.ends), fill_ratio=fill_ratio)
+
+    def counts(self) -> Counts:
+        """Of the samples that lie in packs, without padding."""
+        packed = self.members[: self.ends[-1]]
+        return {"sequences": len(packed), "tokens": int(self.lengths[packed].sum(dtype=np.int64))}
 
     def _blocks(self) -> Iterator[tuple[Integers, Integers]]:
         """Some packs at a time: their samples, and how many each pack has."""

@@ -6,10 +6,9 @@ went together, so that new files go into new parts.
 """
 
 import hashlib
-import re
 import uuid
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -18,22 +17,20 @@ from feedmill import progress, storage
 from feedmill.config import Model
 from feedmill.corpus.build import DatasetWriter, SubsetTokenizer
 from feedmill.corpus.indexed import DatasetSummary, IndexBuilder
-from feedmill.corpus.keys import PART_HASH_LETTERS, PART_NAME
+from feedmill.corpus.keys import PART_HASH_LETTERS
 from feedmill.hashing import key_of
 from feedmill.manifest import OutputFile
 from feedmill.memos import read_memo, write_memo
-from feedmill.planning import Done, complete_subset, find_done
+from feedmill.planning import Done, Plan, complete_subset, find_done
 from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.subsets import Subset
 
 FACTS_ROLE = "facts"
 
-_OUR_NAMES = re.compile(rf"{PART_NAME}\.(bin|idx)|[0-9a-f]{{32}}\.part")
-
 
 class PartFacts(Model):
     datasets: dict[str, DatasetSummary]
-    """Those of the handler's that have a token here. Names and paths start from the parts' folder."""
+    """One without a token has no files. Names and paths start from the parts' folder."""
     files: list[OutputFile]
     versions: list[str]
 
@@ -55,6 +52,8 @@ class DonePart:
 class Part:
     source: str
     subsets: list[Subset]
+    positions: list[int]
+    """Of those subsets among the run's."""
     places: list[str]
 
 
@@ -110,10 +109,13 @@ class PartMaker:
             }
             build = partial(self.build.tokenize_into, writers)
             done = [complete_subset(self.stage, subset, build, may_reuse=False) for subset in part.subsets]
-            for name, writer in ((name, writer) for name, writer in writers.items() if writer.data.size_bytes):
-                writer.index.write_to(index := self._unnamed_file(stack))
-                files += self._name("_".join(filter(None, [part.source, name])), writer.data, index)
-                datasets[name] = writer.index.summary(files[-1].path.removesuffix(".idx"))
+            for name, writer in writers.items():
+                if writer.data.size_bytes:
+                    writer.index.write_to(index := self._unnamed_file(stack))
+                    files += self._name("_".join(filter(None, [part.source, name])), writer.data, index)
+                datasets[name] = writer.index.summary(
+                    files[-1].path.removesuffix(".idx") if writer.data.size_bytes else ""
+                )
         infos = (storage.stat(storage.join(self.folder, file.path)) for file in files)
         facts = PartFacts(datasets=datasets, files=files, versions=[info.version if info else "" for info in infos])
         with self.stage.writing() as work:
@@ -124,6 +126,8 @@ class PartMaker:
 class _Packing(Model):
     part_bytes: int
     parts: list[list[str]]
+    file_bytes: dict[str, int] = {}
+    """By place, the size of the subset's whole file."""
 
 
 def _packing_uri(stage: Stage) -> str:
@@ -138,31 +142,50 @@ def _places(source: str, subsets: list[Subset]) -> Iterator[str]:
         yield f"{seen[place]} {place}"
 
 
-def pack_parts(stage: Stage, sources: dict[str, list[Subset]], part_bytes: int, force: bool) -> list[Part]:
-    """Subsets that were in one part stay together. The others fill new parts, in order."""
-    stored = None if force else read_memo(_packing_uri(stage), _Packing)
-    parts = stored.parts if stored and stored.part_bytes == part_bytes else []
-    earlier = {place: number for number, places in enumerate(parts) for place in places}
-    packed: dict[tuple[str, int], dict[str, Subset]] = defaultdict(dict)
-    for source, subsets in sources.items():
-        newest, size_bytes = -1, 0
-        for subset, place in zip(subsets, _places(source, subsets), strict=True):
-            if (number := earlier.get(place)) is None:
+def _recognize(subsets: dict[str, Subset], stored: _Packing, source: str) -> dict[str, str]:
+    """The earlier place of each subset that had one.
+
+    A renamed file is known by its size, since hashing here would read it in one process. A wrong guess only costs time:
+    whether a part is reused depends on its content alone.
+    """
+    sizes = stored.file_bytes
+    earlier = {place: None for part in stored.parts for place in part if place.split(" ")[1] == source}
+    found = {place: place for place, subset in subsets.items() if sizes.get(place) == subset.file.size_bytes}
+    unclaimed: dict[tuple[int, int | None], deque[str]] = defaultdict(deque)
+    for place in (place for place in sizes if place in earlier and place not in found):
+        unclaimed[int(place.split(" ")[2]), sizes[place]].append(place)
+    for place, subset in subsets.items():
+        if place not in found and (alike := unclaimed[subset.start, subset.file.size_bytes]):
+            found[place] = alike.popleft()
+    return found | {place: place for place in (earlier.keys() & subsets) - found.keys() - set(found.values())}
+
+
+def pack_parts(plan: Plan, sources: dict[str, slice], part_bytes: int, force: bool) -> list[Part]:
+    """Subsets that were in one part stay together, in the same order. The others fill new parts."""
+    stored = None if force else read_memo(_packing_uri(plan.stage), _Packing)
+    stored = stored if stored and stored.part_bytes == part_bytes else _Packing(part_bytes=part_bytes, parts=[])
+    seats = {place: (number, seat) for number, part in enumerate(stored.parts) for seat, place in enumerate(part)}
+    packed: dict[tuple[str, int], list[tuple[int, int, str]]] = defaultdict(list)
+    for source, own in sources.items():
+        subsets = dict(zip(_places(source, plan.subsets[own]), plan.subsets[own], strict=True))
+        earlier, newest, size_bytes = _recognize(subsets, stored, source), -1, 0
+        for position, (place, subset) in enumerate(subsets.items(), own.start):
+            if place in earlier:
+                number, seat = seats[earlier[place]]
+            else:
                 if size_bytes >= part_bytes:
                     newest, size_bytes = newest - 1, 0
-                number, size_bytes = newest, size_bytes + subset.size_bytes
-            packed[source, number][place] = subset
-    return [Part(source, list(by_place.values()), list(by_place)) for (source, _), by_place in packed.items()]
+                number, seat, size_bytes = newest, position, size_bytes + subset.size_bytes
+            packed[source, number].append((seat, position, place))
+    parts = []
+    for (source, _), members in packed.items():
+        _, positions, places = zip(*sorted(members), strict=True)
+        parts.append(Part(source, [plan.subsets[at] for at in positions], list(positions), list(places)))
+    return parts
 
 
 def remember_packing(stage: Stage, parts: Sequence[Part], part_bytes: int) -> None:
-    write_memo(_packing_uri(stage), _Packing(part_bytes=part_bytes, parts=[part.places for part in parts]))
-
-
-def remove_other_parts(folder: str, needed: Collection[str]) -> None:
-    """Also those of failed runs. Only the holder of the lock on all that uses this folder may."""
-    for file in reversed(storage.list_folder(folder).files):  # so each index goes before its data
-        if _OUR_NAMES.fullmatch(storage.name(file.uri)) and storage.name(file.uri) not in needed:
-            storage.remove(file.uri)
-    storage.abandon_uploads(f"{folder}/")
-    storage.remove_folder_if_empty(folder)
+    members = sorted(each for part in parts for each in zip(part.positions, part.places, part.subsets, strict=True))
+    file_bytes = {place: subset.file.size_bytes for _, place, subset in members}
+    packing = _Packing(part_bytes=part_bytes, parts=[part.places for part in parts], file_bytes=file_bytes)
+    write_memo(_packing_uri(stage), packing)

@@ -1,11 +1,12 @@
 """Planning a tokenize run: its tokenizer, handler, subsets and workers. Nothing here writes to the output."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 
-from feedmill import storage
+from feedmill import ownership, storage
+from feedmill.choosing import Chooser, Inputs, warn_of_repeats
+from feedmill.compressions import estimate_mb
 from feedmill.corpus.build import SubsetTokenizer
 from feedmill.corpus.chat.handler import Chats
 from feedmill.corpus.chat.messages import ChatReader
@@ -23,8 +24,8 @@ from feedmill.corpus.sources import find_corpus
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import with_tokens
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
-from feedmill.errors import ConfigError, FeedmillError
-from feedmill.inputs import Inputs, estimate_mb, name_some, warn_of_repeats
+from feedmill.errors import ConfigError
+from feedmill.inputs import name_some
 from feedmill.manifest import library_versions
 from feedmill.planning import Plan, make_plan
 from feedmill.receipts import Stage
@@ -32,7 +33,7 @@ from feedmill.storage import FileInfo
 from feedmill.subsets import Subset, SubsetReader
 from feedmill.workers import Execution, Workload, choose_execution, usable_cores
 
-STAGE_VERSION = 2
+STAGE_VERSION = 3
 """Raise it with any change that makes the same input and settings give other bytes."""
 
 HANDLERS: dict[HandlerName, Callable[[TokenizeConfig, TokenizerSpec], Handler]] = {
@@ -52,7 +53,6 @@ FAST_ENGINE_FROM_MB = 4
 MOST_FILES_OPENED = 1000
 # With more subsets, `check_share` alone gives a sample, and files of one text would all be encoded twice.
 MOST_FIRST_TEXTS_CHECKED = 1000
-LOOKED_AT_ROWS = 100
 
 
 @dataclass
@@ -69,6 +69,8 @@ class TokenizePlan:
     execution: Execution
     build: SubsetTokenizer
     warnings: list[str]
+    file_counts: dict[str, int]
+    """Of each source."""
     places: dict[str, slice]
     """Of each source's subsets."""
     parts: list[Part]
@@ -80,11 +82,9 @@ class TokenizePlan:
 
     def explain(self) -> Iterator[tuple[str, int, str | None]]:
         """Each subset's name and size, and the reason why a run would build it."""
-        unfinished = {
-            id(subset) for part in self.parts if not self.part_maker.find_done(part) for subset in part.subsets
-        }
-        for subset, why in self.work.explain():
-            yield subset.name, subset.size_bytes, why or ("its part is rebuilt" if id(subset) in unfinished else None)
+        unfinished = {at for part in self.parts if not self.part_maker.find_done(part) for at in part.positions}
+        for at, (subset, why) in enumerate(self.work.explain()):
+            yield subset.name, subset.size_bytes, why or ("its part is rebuilt" if at in unfinished else None)
 
     @property
     def threads_for_merging(self) -> int:
@@ -92,13 +92,13 @@ class TokenizePlan:
 
 
 def find_inputs(config: TokenizeConfig) -> Corpus:
-    extensions, corpus = FORMATS if config.input_format == "auto" else None, Corpus()
+    chooser, corpus = Chooser("input", FORMATS if config.input_format == "auto" else None, config.is_no_input), Corpus()
     for source in config.mix:
-        found = find_corpus(source.input, extensions, config.is_no_input, config.dataset_split, config.dataset_config)
+        found = find_corpus(source.input, chooser, config.dataset_split, config.dataset_config)
         corpus.files += found.files
         corpus.warnings += found.warnings
         corpus.file_counts[source.name] = len(found.files)
-    corpus.warnings += warn_of_repeats(corpus.files)
+    corpus.warnings += warn_of_repeats(corpus.files, "input")
     return corpus
 
 
@@ -108,7 +108,10 @@ def find_tokenizer(config: TokenizeConfig, contents: dict[str, bytes] | None = N
     if not config.uses_prompt_template:
         return tokenizer
     template = load_template(config.prompt_type, config.prompt_type_path)
-    return with_tokens(tokenizer, template.stop_words, template.named_tokens)
+    tokenizer = with_tokens(tokenizer, template.stop_words, template.named_tokens)
+    if not config.allow_new_tokens:
+        tokenizer.spec.refuse_new_tokens()
+    return tokenizer
 
 
 def _cut(
@@ -151,29 +154,13 @@ def settle_chat_data(config: TokenizeConfig, inputs: Inputs) -> TokenizeConfig:
     return TokenizeConfig.parse(config.model_dump() | {"chat_data": "preference" if is_preference else "supervised"})
 
 
-def warn_of_unmapped(config: TokenizeConfig, inputs: Inputs) -> list[str]:
-    """MindSpeed-RL reads these two fields only if asked to, and so do we."""
-    roles = tuple(role for role in ("system", "history") if role not in (config.map_keys or {}))
-    found: set[str] = set()
-    if roles and config.uses_prompt_template and config.handler_name != "AlpacaStyleProcessRewardHandler":
-        rows = first_rows(config, Inputs(inputs.files[:1]), Fields({}, roles))
-        with suppress(FeedmillError):  # such as a table without them; any fault is for the run to report
-            for _, (_, record, _) in islice(rows, LOOKED_AT_ROWS):
-                found.update(role for role in roles if isinstance(record, dict) and record.get(role))
-    found -= set((config.map_keys or {}).values())
-    return [
-        f'The field "{role}" is not used. Set map_keys.{role}={role} to use it, or to "" to leave it out.'
-        for role in sorted(found)
-    ]
-
-
 def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:
     """MindSpeed's trainers take every file that matches their pattern as one more key of the same samples."""
     output = config.target
     ours = {
         f"{output.name}_{name}{suffix}" for name in [*handler.datasets, *handler.masks] for suffix in (".bin", ".idx")
     }
-    ours |= {file.path for file in manifest.outputs} if (manifest := output.read_manifest()) else set()
+    ours |= ownership.own_paths(output)
     names = [storage.name(file.uri) for file in storage.list_folder(output.folder).files]
     keyed = [name for name in names if name.startswith(f"{output.name}_packed_") and name.endswith("_document.idx")]
     if strangers := [name for name in keyed if name not in ours]:
@@ -190,6 +177,9 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
         handler = Splitting(handler, config.valid_fraction, config.valid_seed)
     if not config.is_plain_text:
         _refuse_strangers(config, handler)
+    if config.merge:  # publishing would refuse it too, but only after the work
+        stems = ["_".join(filter(None, [config.target.name, source.name])) for source in config.mix]
+        ownership.refuse_claimed_paths(config.target, [f"{stem}_{handler.datasets[0]}.idx" for stem in stems])
     versions = library_versions("tokenizers", tokenizer.engine)
     recipe = {
         "stage": f"tokenize {STAGE_VERSION}",
@@ -203,7 +193,7 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
         Stage(folder=storage.join(config.target.work_folder, "subsets"), recipe=recipe),
         inputs.files,
         lambda file: _cut(config, handler.fields, file, config.subset_bytes, len(inputs.files) > MOST_FILES_OPENED),
-        [handler.fields.names, config.subset_bytes, config.input_format, config.handler_name],
+        [handler.fields.names, handler.fields.watched, config.subset_bytes, config.input_format, config.handler_name],
         config.force,
     )
 
@@ -212,8 +202,7 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
     places = {
         name: slice(firsts[start], firsts[end]) for name, (start, end) in zip(inputs.file_counts, spans, strict=True)
     }
-    by_source = {name: work.subsets[own] for name, own in places.items()}
-    parts = [] if config.merge else pack_parts(work.stage, by_source, config.part_bytes, config.force)
+    parts = [] if config.merge else pack_parts(work, places, config.part_bytes, config.force)
 
     pending = work.pending()
     pending_mb = estimate_mb((subset.file.uri, subset.size_bytes) for subset in pending)
@@ -227,5 +216,5 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
     wants_fast = pending_mb >= FAST_ENGINE_FROM_MB * execution.processes
     checks_first_text = len(pending) <= MOST_FIRST_TEXTS_CHECKED
     build = SubsetTokenizer(handler, tokenizer, wants_fast, config.check_share, execution.threads, checks_first_text)
-    warnings = inputs.warnings + tokenizer.warnings() + warn_of_unmapped(config, inputs)
-    return TokenizePlan(config, tokenizer, work, execution, build, warnings, places, parts)
+    warnings = inputs.warnings + tokenizer.warnings()
+    return TokenizePlan(config, tokenizer, work, execution, build, warnings, inputs.file_counts, places, parts)

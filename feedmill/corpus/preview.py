@@ -6,8 +6,8 @@ from itertools import islice
 from feedmill.config import Model
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.display import Shown, show
-from feedmill.corpus.handlers.base import Handler
-from feedmill.corpus.plan import HANDLERS, find_inputs, find_tokenizer, first_rows, settle_chat_data, warn_of_unmapped
+from feedmill.corpus.handlers.base import UNMAPPED, Handler
+from feedmill.corpus.plan import HANDLERS, find_inputs, find_tokenizer, first_rows, settle_chat_data
 from feedmill.corpus.readers.rows import Record
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.corpus.tokenizer.engines import Reference, load_engines
@@ -70,4 +70,6 @@ def preview(config: TokenizeConfig, count: int) -> Preview:
     ]
     if not config.max_malformed and any(row.dropped == MALFORMED for row in rows):
         warnings.append("A run fails on a malformed row, unless max_malformed allows it.")
-    return Preview(rows, warnings + warn_of_unmapped(config, inputs))
+    if any(row.dropped == UNMAPPED for row in rows):
+        warnings.append("A run fails on an unmapped field, until map_keys maps it or switches it off.")
+    return Preview(rows, warnings)

@@ -4,34 +4,38 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from feedmill.corpus.assemble import Assembly
-from feedmill.corpus.handlers.base import TOO_LONG
+from feedmill.corpus.handlers.base import TOO_LONG, UNMAPPED
+from feedmill.corpus.index_caches import check_replacing
+from feedmill.corpus.indexed import counts_of
+from feedmill.corpus.part_pruning import part_hashes, prune_own_parts, published_parts
 from feedmill.corpus.plan import TokenizePlan
-from feedmill.corpus.report import TokenizeReport, TokenizerReport, warn_of_replaced
+from feedmill.corpus.report import TokenizeReport, TokenizerReport
 from feedmill.corpus.tokenizer.description import with_new_tokens
 from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
+from feedmill.drop_limits import collect_within_limits
 from feedmill.errors import InputError
 from feedmill.hashing import key_of
-from feedmill.manifest import add_counts
+from feedmill.manifest import Counts, add_counts
 from feedmill.outputs import report_basics
 from feedmill.planning import Done
 from feedmill.publishing import Publisher
-from feedmill.rejects import REJECTS_ROLE, collect_within_limits, total_rows, write_rejects
+from feedmill.rejects import REJECTS_ROLE, total_rows, write_rejects
 from feedmill.swapping import Staging
 
 ENGINE_COUNTS = ("fast_texts", "routed_texts", "sampled_texts")
 
 Written = dict[str, Any]
 """The fields of the report that are known only once the files are written."""
-_OF_THE_FILES = ("outputs", "borrowed", "file_keys", "datasets", "packing", "sources")
+_OF_THE_FILES = ("outputs", "borrowed", "file_keys", "file_counts", "datasets", "packing", "sources", "retired_parts")
 
 
 def collect_subsets(plan: TokenizePlan, results: Iterable[Done]) -> list[Done]:
     """Gather the finished subsets, and fail if the input is not fit to be published."""
     config = plan.config
-    fatal = (
-        {TOO_LONG: "Raise seq_length, or set on_too_long to drop or truncate"} if config.on_too_long == "fail" else {}
-    )
-    done = collect_within_limits(plan.work, results, config, fatal)
+    fatal = {UNMAPPED: 'To leave it out, set that key to ""'}
+    if config.on_too_long == "fail":
+        fatal[TOO_LONG] = "Raise seq_length, or set on_too_long to drop or truncate"
+    done = collect_within_limits(plan.work, results, config, plan.file_counts, fatal)
     seen = {name for item in done for name in item.receipt.tally.fields_seen}
     for name, setting in plan.build.handler.fields.expected.items():
         if name not in seen:
@@ -39,6 +43,10 @@ def collect_subsets(plan: TokenizePlan, results: Iterable[Done]) -> list[Done]:
                 f'{plan.work.files[0].uri}: no record has the field "{name}". Correct {setting}, or set it to "".'
             )
     return done
+
+
+def receipts_count(done: list[Done], dataset: str) -> Counts:
+    return add_counts(item.receipt.tally.holds[dataset] for item in done)
 
 
 def _describe_tokenizer(plan: TokenizePlan, counts: dict[str, int]) -> TokenizerReport:
@@ -84,6 +92,7 @@ def publish_with(
     plan: TokenizePlan,
     done: list[Done],
     publisher: Publisher,
+    owed: Counts,
 ) -> tuple[TokenizeReport, bool]:
     """The report, and whether the published files were already the right ones."""
 
@@ -92,16 +101,20 @@ def publish_with(
         if any(REJECTS_ROLE in item.receipt.files for item in done):
             with staging.create(publisher.output.rejects_path) as writer:
                 write_rejects(plan.work.stage, done, writer.write)
-        warnings = draft.warnings + warn_of_replaced(publisher.output, staging.outputs)
-        return draft.model_copy(update=fields | {"outputs": staging.outputs, "warnings": warnings})
+        fields["warnings"] = draft.warnings + check_replacing(publisher.output, staging.outputs)
+        retired = published_parts(publisher.output) - part_hashes(file.path for file in staging.outputs)
+        fields |= {"outputs": staging.outputs, "retired_parts": sorted(retired)}
+        return draft.model_copy(update=fields)
 
     kept = None if plan.config.force else publisher.unchanged(draft.key, TokenizeReport)
     report = (
         draft.model_copy(update={key: getattr(kept, key) for key in _OF_THE_FILES})
         if kept
-        else publisher.publish(stage)
+        else publisher.publish(stage, owed)
     )
     remove_other_tokenizers(plan.tokenizer)
+    publisher.check_locks()
+    prune_own_parts(publisher.output, {*report.retired_parts, *part_hashes(file.path for file in report.outputs)})
     return report, kept is not None
 
 
@@ -113,6 +126,10 @@ def publish_datasets(plan: TokenizePlan, done: list[Done], publisher: Publisher)
             raise InputError(f"{empty[0]} would hold no token: that field is empty in every record. Check json_keys.")
         return {"datasets": datasets, "packing": assembly.packing}
 
-    result = publish_with(write, draft_report(plan, done), plan, done, publisher)
+    handler, owed = plan.build.handler, Counts()
+    for name in [*handler.datasets, *handler.masks]:
+        counts = receipts_count(done, handler.masks.get(name, name))
+        owed |= counts_of(name, counts | {"documents": 0} if plan.config.pack else counts)
+    result = publish_with(write, draft_report(plan, done), plan, done, publisher, owed)
     plan.work.finish(done, plan.config.keep_subsets)
     return result

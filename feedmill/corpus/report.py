@@ -6,8 +6,8 @@ from feedmill.corpus.blend import SourceReport
 from feedmill.corpus.indexed import DatasetSummary
 from feedmill.corpus.packing import PackingReport
 from feedmill.inputs import name_some
-from feedmill.manifest import OutputFile, Report
-from feedmill.outputs import PARTS_SUFFIX, Output
+from feedmill.manifest import Report
+from feedmill.outputs import PARTS_SUFFIX
 from feedmill.summaries import Chart, Summary, Table, count
 
 
@@ -33,6 +33,17 @@ class TokenizeReport(Report):
     packing: PackingReport | None = None
     sources: list[SourceReport] = []
     """Of a mix."""
+    retired_parts: list[str] = []
+    """The hashes of the parts that only the previous blend named. They stay until the next publication."""
+
+
+class Ingredient(Model):
+    """A dataset that went into a merge."""
+
+    prefix: str
+    sizes: tuple[int, int]
+    hashes: tuple[str, str]
+    """The SHA-256 of its `.bin` and its `.idx`."""
 
 
 class MergeReport(Report):
@@ -43,20 +54,8 @@ class MergeReport(Report):
     """The inputs of each dataset, in order."""
     tokenizer: dict[str, str] | None
     """The name and fingerprint of the tokenizer, if a manifest beside an input gives them."""
-
-
-def warn_of_replaced(output: Output, files: list[OutputFile]) -> list[str]:
-    """Before `files` are published."""
-    # A part lies in a folder, and its name changes with its content.
-    if not (datasets := [file for file in files if file.path.endswith((".bin", ".idx")) and "/" not in file.path]):
-        return []
-    before = {file.path: file for file in manifest.outputs} if (manifest := output.read_manifest()) else {}
-    if not storage.stat_many(output.uri(file.path) for file in datasets if before.get(file.path) != file):
-        return []
-    return [
-        f"New content replaces old at {output.prefix}. Megatron caches sample indices by path: "
-        "clear its data cache before training, or use a new output_prefix."
-    ]
+    inherited: dict[str, list[Ingredient]] = {}
+    """For each dataset, what had gone into those of its inputs that were merges themselves."""
 
 
 def _describe_datasets(report: TokenizeReport | MergeReport) -> list[str]:

@@ -18,7 +18,14 @@ TEMPLATED = (INSTRUCTION, PAIRWISE, *RL_PROMPTS)
 HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
 TEMPLATE_ROLES = ("prompt", "query", "response", "history", "system", "chosen", "rejected")
 CHAT_ROLES = ("messages", "tools", "system", "prompt", "chosen", "rejected")
-CHAT_KEYS = ("chat_data", "train_on", "chat_template_kwargs", "chat_template_path", "parse_tool_arguments")
+CHAT_KEYS = (
+    "chat_data",
+    "train_on",
+    "chat_template_kwargs",
+    "chat_template_path",
+    "parse_tool_arguments",
+    "allow_left_out",
+)
 TEMPLATE_KEYS = ("prompt_type", "prompt_type_path", "enable_thinking")
 RENDERING_ARGUMENTS = ("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message")
 
@@ -27,6 +34,7 @@ USED_BY = {
     **dict.fromkeys(TEMPLATE_KEYS, (*TEMPLATED, PROCESS_REWARD)),
     **dict.fromkeys(["placeholder_token", "reward_tokens"], (PROCESS_REWARD,)),
     "append_eod": (*PLAIN_TEXT, INSTRUCTION),
+    "allow_new_tokens": (*TEMPLATED, PROCESS_REWARD),
     "map_keys": (*TEMPLATED, CHAT),
     "dataset_additional_keys": RL_PROMPTS,
 }

@@ -1,34 +1,23 @@
 """Finding a corpus's files, also those of a hub dataset or a `save_to_disk` folder."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from feedmill import storage
+from feedmill.choosing import Chooser, Inputs
 from feedmill.errors import InputError, NotReadyError, first_line
-from feedmill.inputs import Inputs, find_files
 from feedmill.storage import FileInfo
 
 HUB_SCHEME = "hf://"
 
 
-def find_corpus(
-    locations: list[str],
-    extensions: Collection[str] | None,
-    is_ours: Callable[[str], bool],
-    split: str,
-    hub_config: str | None,
-) -> Inputs:
-    corpus = Inputs()
-    for location in locations:
-        if location.startswith(HUB_SCHEME):
-            found = Inputs(_existing(_download_from_hub(location, split, hub_config)))
-        elif (saved := _saved_dataset_files(location, split)) is not None:
-            found = Inputs(_existing(saved))
-        else:
-            found = find_files(location, extensions, is_ours)
-        corpus.files += found.files
-        corpus.warnings += found.warnings
-    return corpus
+def find_corpus(locations: list[str], chooser: Chooser, split: str, hub_config: str | None) -> Inputs:
+    def listed_files(location: str) -> list[FileInfo] | None:
+        is_hub = location.startswith(HUB_SCHEME)
+        uris = _download_from_hub(location, split, hub_config) if is_hub else _saved_dataset_files(location, split)
+        return None if uris is None else _existing(uris)
+
+    return chooser.choose(locations, listed_files)
 
 
 def _existing(uris: list[str]) -> list[FileInfo]:

@@ -6,15 +6,17 @@ only then does `latest` move. All of that happens under the job's lock.
 
 import datetime
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 from feedmill import locks, storage
 from feedmill.config import Model
-from feedmill.corpus.parts import remove_other_parts
+from feedmill.corpus.part_pruning import parts_named_in, remove_other_parts
 from feedmill.errors import BusyError, InputError
-from feedmill.latest import LATEST, Latest
+from feedmill.inputs import walk
+from feedmill.latest import LATEST, LEDGER, Latest
 from feedmill.manifest import FORMAT_VERSION, RelativePath, read_stored
 from feedmill.outputs import HIDDEN_FOLDER, Output
 from feedmill.plans.config import PARTS
@@ -22,7 +24,8 @@ from feedmill.publishing import Publisher
 from feedmill.records.config import MAP_FILE
 from feedmill.records.feature_map import FeatureMap
 
-LEDGER, PIN = "nights.json", "PINNED"
+PIN = "PINNED"
+_NAMES_PARTS = re.compile(r"\.(blend|manifest|journal)\b")
 
 Status = Literal["unfinished", "ok", "pruned"]
 
@@ -136,20 +139,27 @@ class Nights:
             if is_due and not storage.stat(output.uri(PIN)) and self._remove(run) and run.status == "ok":
                 removed.append(output.folder)
         if first_kept > datetime.date.min and storage.list_folder(parts := self._uri(PARTS)).files:
-            manifests = filter(None, (self._output_of(run).read_manifest() for run in self._runs))
-            borrowed = (file for manifest in manifests for files in manifest.borrowed.values() for file in files)
-            remove_other_parts(parts, {file.path for file in borrowed})
+            remove_other_parts(parts, parts_named_in(self._blends_and_manifests()))
         return removed
+
+    def _blends_and_manifests(self) -> Iterator[str]:
+        """Anywhere below the job's folder, since a night may have been renamed, or may be missing from the ledger."""
+        for file in walk(self.folder):
+            if storage.is_link(file.uri) and not storage.stat(file.uri):
+                raise InputError(f"{file.uri} leads nowhere, so it is unknown which parts it needs. Mend or remove it.")
+            if _NAMES_PARTS.search(storage.name(file.uri)):
+                yield file.uri
 
     def _remove(self, run: Run) -> bool:
         output = self._output_of(run)
         try:
-            with Publisher(output, run.job) as publisher:
+            with Publisher(output, job=None) as publisher:  # a planned tokenize may have handed over to merge
                 self._mark(run, status="pruned")
                 publisher.withdraw()
         except BusyError:
             return False
-        storage.remove(output.lock_uri)
+        for file in storage.list_folder(output.control_folder).files:
+            storage.remove(file.uri)
         for folder in (output.control_folder, storage.parent(output.control_folder), output.folder):
             storage.remove_folder_if_empty(folder)
         return True

@@ -97,6 +97,20 @@ def _as_floats(distinct: Any) -> tuple[Array, Array]:
     return numbers, _flags(is_present) & np.isfinite(numbers)
 
 
+def _with_decimal_points(distinct: Any, decimal: str) -> Any:
+    """Beside decimal commas, a point may set off thousands, so it makes a text no number."""
+    return distinct if decimal == "." else pc.replace_substring(pc.replace_substring(distinct, ".", "_"), ",", ".")
+
+
+def _not_a_number(texts: Texts, is_bad: Array, decimal: str, otherwise: str) -> dict[int, str]:
+    if not is_bad.any():
+        return {}
+    other = "," if decimal == "." else "."
+    has_other_mark = is_bad & _flags(pc.match_substring_regex(texts.distinct, rf"^[+-]?\d*[{other}]\d+$"))
+    why = f'not a number (if "{other}" is its decimal mark, set decimal: "{other}" in the recipe)'
+    return _problems(texts, is_bad, otherwise) | _problems(texts, has_other_mark, why)
+
+
 def _tidy_integers(distinct: Any) -> Any:
     numbers, matches = _as_integers(distinct)
     return pc.if_else(matches, numbers.cast(pa.string()), distinct)
@@ -144,8 +158,9 @@ def _narrowest(numbers: Array) -> Array:
     return next((each for each in narrower if each.astype(numbers.dtype).tobytes() == numbers.tobytes()), numbers)
 
 
-def _convert_dense(texts: Texts, column: Column, missing: list[str]) -> Converted:
-    numbers, is_number = _as_floats(texts.distinct)
+def _convert_dense(texts: Texts, column: Column, missing: list[str], decimal: str) -> Converted:
+    numbers, is_number = _as_floats(_with_decimal_points(texts.distinct, decimal))
+    missing = [text.replace(decimal, ".") for text in missing]
     if markers := [float(text) for text in missing if re.fullmatch(NUMBER, text, re.ASCII)]:  # -999.0 is -999 too
         texts = Texts(pc.if_else(is_number & np.isin(numbers, markers), MISSING, texts.distinct), texts.codes)
     is_missing = texts.is_missing
@@ -155,35 +170,42 @@ def _convert_dense(texts: Texts, column: Column, missing: list[str]) -> Converte
         numbers = np.log(numbers) if column.log else numbers
     why = "which has no logarithm (set shift or fill)" if column.log else "too large for float32"
     problems = _problems(texts, ~_fits_float32(numbers), why, for_missing=f", and gets the fill, {why}")
-    problems |= _problems(texts, ~is_number & ~is_missing, "not a number (if it means none, list it in missing)")
+    problems |= _not_a_number(
+        texts, ~is_number & ~is_missing, decimal, "not a number (if it means none, list it in missing)"
+    )
     with np.errstate(all="ignore"):
         stored = numbers if column.has_slot else _narrowest(numbers.astype(np.float32))
     counted = {"missing_numbers_filled": texts.missing_cells()} if is_missing.any() else {}
     return Converted(stored.take(texts.codes), texts.missing_cells, problems=problems, counted=counted)
 
 
-def _convert_label(texts: Texts, column: Column) -> Converted:
+def _convert_label(texts: Texts, column: Column, decimal: str) -> Converted:
+    pointed = _with_decimal_points(texts.distinct, decimal)
     if column.values is not None:
         allowed = pa.array([text.strip() for text in column.values], pa.string())
-        as_number = pc.index_in(_tidy_integers(texts.distinct), _tidy_integers(allowed))
+        as_number = pc.index_in(_tidy_integers(pointed), _tidy_integers(allowed))
         places = pc.coalesce(pc.index_in(texts.distinct, allowed), as_number).fill_null(-1).to_numpy()
         numbers, is_good = np.array([*column.values.values(), 0])[places], places >= 0
         why = f"not one of {name_some(list(map(repr, column.values)))}"
     elif column.type == "int64":
-        integers, matches = _as_integers(texts.distinct)
+        integers, matches = _as_integers(pointed)
         numbers, is_good, why = integers.to_numpy(), _flags(matches), "not a whole number (see values and type)"
     else:
-        numbers, is_number = _as_floats(texts.distinct)
+        numbers, is_number = _as_floats(pointed)
         is_good, why = is_number & _fits_float32(numbers), "not a number"
     values = np.where(is_good, numbers, 0).astype(column.type)[texts.codes]
-    return Converted(values, texts.missing_cells, problems=_problems(texts, ~is_good, why))
+    return Converted(values, texts.missing_cells, problems=_not_a_number(texts, ~is_good, decimal, why))
 
 
-def convert(cells: Any, column: Column, missing: list[str]) -> Converted:
+def convert(cells: Any, column: Column, missing: list[str], decimal: str) -> Converted:
     if column.role == "multi":
         return _convert_multi(cells, column, missing)
     texts = Texts.of(cells, missing)
-    if column.role == "categorical":
-        keys, problems = _as_keys(texts, column)
-        return Converted(texts.codes, texts.missing_cells, keys, problems)
-    return _convert_dense(texts, column, missing) if column.role == "dense" else _convert_label(texts, column)
+    if column.role == "dense":
+        return _convert_dense(texts, column, missing, decimal)
+    if column.role == "label":
+        return _convert_label(texts, column, decimal)
+    if column.key == "integer" and decimal == ",":
+        texts = Texts(pc.replace_substring_regex(texts.distinct, r"^([+-]?\d+),0*$", r"\1"), texts.codes)
+    keys, problems = _as_keys(texts, column)
+    return Converted(texts.codes, texts.missing_cells, keys, problems)

@@ -4,61 +4,96 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from feedmill import limits
-from feedmill.csv_files import DELIMITERS, QuoteTracker, could_be_several_rows, cut_csv, read_start, refuse_late_header
+from feedmill.csv_files import (
+    DELIMITERS,
+    JOINT,
+    QuoteTracker,
+    could_be_several_rows,
+    cut_csv,
+    one_character,
+    read_start,
+    refuse_late_header,
+    split_delimiter_line,
+)
 from feedmill.errors import InputError
 from feedmill.records.recipe import Recipe
 from feedmill.records.splitting import choose_runs, split_columns
-from feedmill.records.tables import Chunk, find_columns
+from feedmill.records.tables import Chunk, column_layout, find_columns, partition_of
 from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 from feedmill.storage import FileInfo
 from feedmill.subsets import Subset, SubsetReader, line_in_file, read_head
 
 CHUNK_BYTES = 21_400_000  # a third of a default subset
+LOOKED_AT_ROWS = 5
 
 
 class CutInsideCellError(InputError):
     """A subset ends at a line break within quotes, so its file must be cut anew, with `follows_quotes`."""
 
 
-def first_rows(uri: str, delimiter: str | None = None) -> dict[str, list[str]]:
-    """The first line's cells under each delimiter that it may have."""
-    text = read_start(uri, checked_characters=1000).lstrip("\r\n")
-    readers = {
-        each: csv.reader(io.StringIO(text, newline=""), delimiter=each, skipinitialspace=True)
-        for each in delimiter or DELIMITERS
-    }
-    return {each: [cell.strip() for cell in next(reader, [])] for each, reader in readers.items()}
+def parse_rows(text: str, delimiter: str, **options: Any) -> Any:
+    """A `csv.reader`. Blanks around a cell do not count, unless a blank is the delimiter."""
+    lines = io.StringIO(text.replace(delimiter, one_character(delimiter)), newline="")
+    return csv.reader(lines, delimiter=one_character(delimiter), skipinitialspace=delimiter != " ", **options)
 
 
-def csv_layout(uri: str, recipe: Recipe) -> dict[str, Any]:
-    rows, names = first_rows(uri, recipe.delimiter), {name.casefold() for name in recipe.columns}
-    named = {each: len(names & {cell.casefold() for cell in cells}) for each, cells in rows.items()}
-    delimiter = max(rows, key=lambda each: (named[each], len(rows[each]) == len(recipe.columns), len(rows[each])))
-    cells = rows[delimiter]
-    has_header = 2 * named[delimiter] >= len(recipe.used) if recipe.header is None else recipe.header
-    if len(recipe.used) > 1 and named[delimiter] < len(recipe.used):
-        refuse_late_header(uri, recipe.used)
+def first_rows(uri: str, delimiter: str | None = None) -> tuple[dict[str, list[list[str]]], bool]:
+    """The first rows under each delimiter that the file may have, and whether a line above them names it."""
+    told, text = split_delimiter_line(read_start(uri, checked_characters=1000))
+    delimiters = [delimiter or told] if delimiter or told else [*DELIMITERS, "::"]
+    rows = {each: islice(filter(None, parse_rows(text, each)), LOOKED_AT_ROWS) for each in filter(None, delimiters)}
+    return {each: [[cell.strip() for cell in row] for row in rows[each]] or [[]] for each in rows}, bool(told)
+
+
+def _columns_without_header(rows: list[list[str]], recipe: Recipe, lacking: list[set[str]]) -> list[str]:
+    """All of the recipe's, unless every row is as much narrower as one of the sets that it may lack."""
+    choices = ([name for name in recipe.columns if name not in absent] for absent in lacking)
+    fitting = (names for names in choices if {len(names)} == set(map(len, rows)) and recipe.used.keys() & names)
+    return next(fitting, list(recipe.columns))
+
+
+def csv_layout(uri: str, recipe: Recipe, may_lack_labels: bool) -> dict[str, Any]:
+    (rows, has_delimiter_line), names = first_rows(uri, recipe.delimiter), set(map(str.casefold, recipe.columns))
+    named = {each: names & set(map(str.casefold, found[0])) for each, found in rows.items()}
+    widths = {each: len(found[0]) for each, found in rows.items()}
+    delimiter = max(rows, key=lambda each: (len(named[each]), widths[each] == len(recipe.columns), widths[each]))
+    partition, labels = set(partition_of(uri, recipe)), set(recipe.having("label") if may_lack_labels else ())
+    needed = [name for name in recipe.used if name not in partition and name not in labels] or list(recipe.used)
+    cells = [cell for cell in rows[delimiter][0] if cell or delimiter != " "]
+    has_header = 2 * len(named[delimiter]) >= len(needed) if recipe.header is None else recipe.header
+    if len(recipe.used) > 1 and len(named[delimiter]) < len(needed):
+        refuse_late_header(uri, needed)
     if has_header and cells:
-        width, positions = len(cells), find_columns(uri, cells, recipe)
+        width, positions = len(cells), find_columns(uri, cells, recipe, may_lack_labels)
     else:
-        width, positions = len(recipe.columns), {n: at for at, n in enumerate(recipe.columns) if n in recipe.used}
-    dialect = {"delimiter": delimiter, "quoting": recipe.quoting}
-    return {"format": "csv", **dialect, "has_header": has_header, "width": width, "positions": positions}
+        stored = _columns_without_header(rows[delimiter], recipe, [partition, labels, partition | labels])
+        width, positions = len(stored), {name: at for at, name in enumerate(stored) if name in recipe.used}
+    dialect = {"delimiter": delimiter, "quoting": recipe.quoting, "has_delimiter_line": has_delimiter_line}
+    return {
+        "format": "csv",
+        **dialect,
+        "has_header": has_header,
+        "width": width,
+        **column_layout(uri, recipe, positions),
+    }
 
 
 def _track_quotes(layout: dict[str, Any]) -> QuoteTracker | None:
     return None if layout["quoting"] is False else QuoteTracker(layout["delimiter"], skips_blank=True)
 
 
-def cut_rows(file: FileInfo, recipe: Recipe, subset_bytes: int, follows_quotes: bool) -> list[Subset]:
+def cut_rows(
+    file: FileInfo, recipe: Recipe, subset_bytes: int, may_lack_labels: bool, follows_quotes: bool
+) -> list[Subset]:
     """Few tables have line breaks in their cells. Unless its start shows one, a file is not read just to cut it."""
-    layout = csv_layout(file.uri, recipe)
+    layout = csv_layout(file.uri, recipe, may_lack_labels)
     if not follows_quotes and file.size_bytes > subset_bytes and (quotes := _track_quotes(layout)):
         follows_quotes = any(map(quotes.ends_inside, io.BytesIO(read_head(file.uri))))
     return cut_csv(file, subset_bytes, layout, _track_quotes(layout) if follows_quotes else None)
@@ -78,6 +113,8 @@ class _CsvParser:
         """Each ends at a row's end."""
         quotes, file = _track_quotes(self._subset.layout), self._subset.file
         while block := stream.read(CHUNK_BYTES) + stream.readline():
+            if len(self._delimiter) > 1 and JOINT.encode() in block:
+                raise InputError(f"{file.uri} holds the control character 0x1F. Remove it, or use a shorter delimiter.")
             last, rest = block, bytearray()
             while quotes and quotes.ends_inside(last) and (last := stream.readline()):
                 rest += last
@@ -90,27 +127,33 @@ class _CsvParser:
     def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:
         """If each line is one good row."""
         has_quotes, wanted = self._is_quoting and b'"' in block, set(self._positions.values())
-        if has_quotes and not self._plain_quotes.fullmatch(block):
+        if has_quotes and (len(self._delimiter) > 1 or not self._plain_quotes.fullmatch(block)):
             return None
+        if len(self._delimiter) > 1:
+            block = block.replace(self._delimiter.encode(), JOINT.encode())
         if b"\r" in block and block.count(b"\r") != block.count(b"\r\n"):
             return None
         rows = block.partition(b"\n")[2] if has_header else block
         rows = rows if rows.endswith(b"\n") else rows + b"\n"
         if self._width == 1 and re.search(rb"(?m)^\r?\n", rows):  # an empty line is no row
             return None
-        self._runs = self._runs or choose_runs(rows, self._delimiter, self._width, wanted)
-        if not (columns := split_columns(rows, self._delimiter, self._runs, wanted, has_quotes)):
+        delimiter = one_character(self._delimiter)
+        self._runs = self._runs or choose_runs(rows, delimiter, self._width, wanted)
+        if not (columns := split_columns(rows, delimiter, self._runs, wanted, has_quotes)):
             return None
         lines = np.arange(len(columns[min(wanted)])) + lines_before + has_header + 1
         return Chunk({name: columns[position] for name, position in self._positions.items()}, lines, int(lines[-1]))
 
     def exactly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk:
-        text = io.StringIO(block.decode("utf-8", "surrogateescape"), newline="")
-        quoting: Any = csv.QUOTE_MINIMAL if self._is_quoting else csv.QUOTE_NONE
-        reader = csv.reader(text, delimiter=self._delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+        quoting = csv.QUOTE_MINIMAL if self._is_quoting else csv.QUOTE_NONE
+        reader = parse_rows(block.decode("utf-8", "surrogateescape"), self._delimiter, quoting=quoting, strict=True)
         rows, lines, rejects, line = [], [], {}, lines_before + 1
         try:
             for cells in reader:
+                if self._delimiter == " " and len(cells) != self._width:  # columns that are aligned by runs of blanks
+                    cells = list(filter(None, cells))
+                elif len(self._delimiter) > 1:
+                    cells = [cell.replace(JOINT, self._delimiter) for cell in cells]
                 if len(cells) < 2 and not "".join(cells).strip() and (self._width > 1 or not cells):
                     pass
                 elif has_header:
@@ -142,6 +185,9 @@ def _is_unicode(text: str) -> bool:
 def csv_chunks(reader: SubsetReader) -> Iterator[Chunk]:
     subset, parser, lines_before = reader.subset, _CsvParser(reader.subset), 0
     with reader.stream() as stream:
+        if subset.start == 0 and subset.layout["has_delimiter_line"]:
+            stream.readline()
+            lines_before = 1
         for number, block in enumerate(parser.blocks(stream)):
             is_first = number == subset.start == 0
             rest = (block.removeprefix(b"\xef\xbb\xbf") if is_first else block), lines_before

@@ -1,6 +1,5 @@
 """A first draft of a recipe, guessed from a table's first rows. Only here is anything guessed."""
 
-import csv
 import io
 import json
 import re
@@ -10,9 +9,10 @@ from typing import Any
 from feedmill import storage
 from feedmill.errors import InputError
 from feedmill.records.cells import NUMBER
-from feedmill.records.csv_tables import first_rows
-from feedmill.records.parquet_tables import as_text, is_parquet
-from feedmill.subsets import decompressed, open_parquet
+from feedmill.records.csv_tables import first_rows, parse_rows
+from feedmill.records.parquet_tables import as_text
+from feedmill.records.tables import folder_values
+from feedmill.subsets import decompressed, is_parquet, open_parquet
 
 SAMPLE_ROWS = 10_000
 USUAL_MARKERS = {"NA", "N/A", "NaN", "nan", "NULL", "null", "None", "?", "\\N"}
@@ -28,15 +28,14 @@ def _is_number(cell: object) -> bool:
 
 
 def _sample_csv(uri: str) -> tuple[dict[str, Cells], bool]:
-    firsts = first_rows(uri)
-    delimiter = max(firsts, key=lambda each: len(firsts[each]))
+    firsts, has_delimiter_line = first_rows(uri)
+    delimiter = max(firsts, key=lambda each: len(firsts[each][0]))
     with storage.open_file(uri) as file, decompressed(uri, file) as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="")
-        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-        sample = list(filter(None, islice(reader, SAMPLE_ROWS)))
-    rows = [[cell.strip() for cell in row] for row in sample if len(row) == len(firsts[delimiter])]
+        lines = islice(io.TextIOWrapper(stream, "utf-8-sig", "replace", newline=""), has_delimiter_line, SAMPLE_ROWS)
+        sample = list(filter(None, parse_rows("".join(lines), delimiter)))
+    rows = [[cell.strip() for cell in row] for row in sample if len(row) == len(firsts[delimiter][0])]
     is_title = len(rows) > 1 and len(rows[0]) > 2 and not any(rows[0][1:])
-    if is_title or 2 * len(rows) < len(sample) or (sample[:1] and sample[0][0].startswith(("sep=", "```"))):
+    if is_title or 2 * len(rows) < len(sample) or (sample[:1] and sample[0][0].startswith("```")):
         raise InputError(f"{uri}: its first line is unlike the rest. Remove any lines above the header.")
     if not any(rows):
         raise InputError(f"{uri} has no row to draft a recipe from.")
@@ -105,6 +104,11 @@ def _guess(name: str, cells: Cells, is_label: bool) -> str:
 
 def draft_recipe(uri: str) -> str:
     columns, has_header = (_sample_parquet(uri), True) if is_parquet(uri) else _sample_csv(uri)
+    texts = (cell for cells in columns.values() for cell in cells if isinstance(cell, str))
+    marks = {mark for cell in texts for mark in ".," if mark in cell and _is_number(cell.replace(mark, "."))}
+    if has_commas := marks == {","} and not is_parquet(uri):
+        columns = {name: [re.sub(r"^([+-]?\d*),(\d+)$", r"\1.\2", cell) for cell in columns[name]] for name in columns}
+    columns |= {name: [value] for name, value in folder_values(uri).items() if name not in columns}
     counts = {name: len({str(cell) for cell in cells if cell}) for name, cells in columns.items()}
     names = list(columns)
     labels = [name for name in names if LABEL_NAME.fullmatch(name)]
@@ -116,6 +120,7 @@ def draft_recipe(uri: str) -> str:
         *([] if labels and not two_valued else ["# No column has a label's name. Choose the label yourself."]),
         *([f"# It could be any of these, with two values: {json.dumps(two_valued)}"] if two_valued else []),
         f"header: {_quote(has_header)}  # check this: a first line that is a header is no row",
+        *(['decimal: ","  # check this: a comma may also set off thousands, or part several values'] * has_commas),
         "columns:",
     ]
     for name, cells in columns.items():

@@ -7,6 +7,7 @@ missing value), `id`, `count` and `is_hashed`. Its metadata has the layout, as J
 import io
 import json
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ import xxhash
 from feedmill import storage
 from feedmill.config import Model
 from feedmill.errors import InputError
+from feedmill.hashing import content_hasher
 from feedmill.latest import follow_latest
 from feedmill.manifest import FORMAT_VERSION, parse_stored
 from feedmill.numeric import Array
@@ -63,6 +65,16 @@ class Layout(Model):
     """The range that values past `max_ids` are hashed to, if their column has no buckets of its own."""
 
 
+class Stamp(Model):
+    """Identifies a version of a map. Entries are only appended, so a later version can prove that it holds this."""
+
+    entries: dict[str, int]
+    """How many each column has."""
+    digest: str
+    sha256: str = ""
+    """Of its file, by which a user can find it."""
+
+
 def hash_into(keys: Any, first_id: int, count: int, column: str) -> Array:
     if count == 1:
         return np.full(len(keys), first_id)
@@ -79,6 +91,18 @@ def places_in(keys: Any, known: Any) -> Array:
 def locate(path: str) -> str:
     uri = follow_latest(storage.absolute(path))
     return uri if storage.stat(uri) else storage.join(uri, MAP_FILE)
+
+
+def _by_column(table: Any, columns: list[str]) -> dict[str, Any]:
+    """In one pass, however many columns there are."""
+    named = table["column"].unify_dictionaries().combine_chunks()
+    codes = places_in(named.dictionary, pa.array(columns, pa.string()))[named.indices.to_numpy()]
+    rows = table.select(ENTRIES.names).replace_schema_metadata()
+    rows = rows.set_column(0, "value", rows["value"].fill_null(MISSING)).combine_chunks()
+    if (np.diff(codes) < 0).any():  # in another order than the layout's
+        rows, codes = rows.take(order := np.argsort(codes, kind="stable")), codes[order]
+    spans = pairwise(np.searchsorted(codes, range(len(columns) + 1)).tolist())
+    return {column: rows.slice(start, end - start) for column, (start, end) in zip(columns, spans, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -118,13 +142,35 @@ class FeatureMap:
             return "", "<past max_ids>"
         raise KeyError(number)
 
+    def stamp(self, sizes: dict[str, int] | None = None) -> Stamp:
+        """Of the map as it is, or as it was when its columns had these many entries."""
+        sizes = {column: len(entries) for column, entries in self.entries.items()} if sizes is None else sizes
+        growing: Any = {
+            "slots": {"__all__": {"values"}},
+            "table_size": True,
+            "overflow_ids": True,
+            "format_version": True,
+        }
+        hasher = content_hasher()
+        hasher.update(json.dumps(self.layout.model_dump(exclude=growing), sort_keys=True).encode())
+        for column, entries in sorted(self.entries.items()):
+            for batch in entries.slice(0, sizes.get(column, 0)).combine_chunks().to_batches():
+                _, offsets, text = (values := batch["value"]).buffers()
+                ends = np.frombuffer(offsets, np.int64)[values.offset :][: len(values) + 1]
+                for part in (
+                    batch["id"].to_numpy().data,
+                    np.diff(ends).data,
+                    memoryview(text or b"")[ends[0] : ends[-1]],
+                ):
+                    hasher.update(part)
+        return Stamp(entries=sizes, digest=hasher.hexdigest())
+
+    def has_grown_from(self, stamp: Stamp) -> bool:
+        """Whether every id of the map with that stamp means the same here."""
+        return self.stamp(stamp.entries).digest == stamp.digest
+
     def contains(self, other: Self) -> bool:
-        """Whether every id of the other map means the same here."""
-        fixed = {"slots": {"__all__": {"values"}}, "table_size": True, "overflow_ids": True}
-        return self.layout.model_dump(exclude=fixed) == other.layout.model_dump(exclude=fixed) and all(  # type: ignore[arg-type]
-            self.entries[column].select(["value", "id"]).slice(0, len(theirs)).equals(theirs.select(["value", "id"]))
-            for column, theirs in other.entries.items()
-        )
+        return self.has_grown_from(other.stamp())
 
     def to_bytes(self) -> bytes:
         schema = ENTRIES.insert(0, pa.field("column", pa.string())).with_metadata(
@@ -148,11 +194,7 @@ class FeatureMap:
                 pa.py_buffer(data), page_checksum_verification=True, read_dictionary=["column"]
             ).read()
             layout = parse_stored(table.schema.metadata[b"feedmill"], uri, Layout)
-            entries = {}
-            for column, slot in layout.slots.items():
-                if slot.edges is None:
-                    rows = table.filter(pc.field("column") == column).select(ENTRIES.names).replace_schema_metadata()
-                    entries[column] = rows.set_column(0, "value", rows["value"].fill_null(MISSING))
+            entries = _by_column(table, [column for column, slot in layout.slots.items() if slot.edges is None])
         except (pa.ArrowException, OSError, LookupError, TypeError, json.JSONDecodeError) as error:
             raise InputError(
                 f"{uri} is damaged, or is not a feature map. Restore it: without it, ids would move."

@@ -7,6 +7,7 @@ from feedmill.errors import InputError, NotReadyError, import_extra
 from feedmill.latest import follow_latest
 from feedmill.records.config import output_at
 from feedmill.records.reading import read_payloads
+from feedmill.records.recipe import LABEL
 from feedmill.records.report import RecordsReport
 
 ROWS_PARSED_AT_ONCE = 1024
@@ -40,6 +41,7 @@ def load(folder: str, split: str) -> Any:
     shapes = {
         name: tf.io.FixedLenFeature([report.rows_per_record, feature.width], feature.dtype)
         for name, feature in report.features.items()
+        if (split, name) != ("test", LABEL) or report.has_test_labels
     }
 
     def parse(batch: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Each chunk's ids become a small work file. So writers never load the map, and a 
 one of its own ids has changed.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedmill import locks, progress, storage
-from feedmill.errors import ConfigError, InputError
+from feedmill.errors import InputError
 from feedmill.hashing import content_hasher, hash_blocks
 from feedmill.numeric import Array
 from feedmill.outputs import HIDDEN_FOLDER
@@ -21,7 +22,8 @@ from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.records import numbering
 from feedmill.records.chunks import StoredChunk, pack_arrays
 from feedmill.records.config import MAP_FILE, RecordsConfig
-from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, locate, places_in
+from feedmill.records.earlier_maps import earlier_map, keep_stamp
+from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, Stamp
 from feedmill.records.recipe import Recipe
 
 Mode = Literal["fit", "extend", "frozen"]
@@ -32,6 +34,7 @@ DATA_ROLE = "data"
 class Mapping:
     mode: Mode
     layout: Layout
+    stamp: Stamp
     map_receipt: Receipt
     ids: list[Receipt]
     """For each chunk."""
@@ -41,54 +44,6 @@ class Mapping:
     """By column: the cells that went to an unknown id or a hash bucket."""
     is_unchanged: bool
     warnings: list[str]
-
-
-def _read_map(uri: str, recipe: Recipe) -> FeatureMap:
-    feature_map = FeatureMap.read(uri)
-    theirs, ours = feature_map.layout.id_rules, recipe.id_rules
-    if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
-        raise ConfigError(
-            f'{uri} was made by another recipe: they differ in column "{differing[0]}". Use that recipe, or another '
-            "output; map_mode=fit numbers all values anew, which makes trained embeddings useless."
-        )
-    for name, column in recipe.categories.items():
-        markers = pa.array([text for text in recipe.missing_in(column) if text], pa.large_string())
-        if (is_value := places_in(markers, feature_map.entries[name]["value"].combine_chunks()) != NO_ID).any():
-            raise ConfigError(
-                f'In {uri}, {markers[is_value.argmax()].as_py()!r} is a value of column "{name}". As a missing marker '
-                "it would get another id. Remove it from missing, or use another output."
-            )
-    return feature_map
-
-
-def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
-    """The map whose ids must stay."""
-    if config.map_mode == "fit":
-        return None
-    published_uri, own_uri = (
-        config.target.uri(MAP_FILE),
-        storage.join(config.map_history or config.target.folder, MAP_FILE),
-    )
-    own = _read_map(own_uri, recipe) if storage.stat(own_uri) else None
-    if own_uri != published_uri and storage.stat(published_uri):
-        published = _read_map(published_uri, recipe)
-        if own and not own.contains(published):
-            raise ConfigError(f"{published_uri} has ids that {own_uri} lacks. Choose another output.")
-        own = own or published
-    if config.feature_map and locate(config.feature_map) != own_uri:
-        named = _read_map(locate(config.feature_map), recipe)
-        if own is None or named.contains(own):
-            return named
-        # Extending the named map once more could renumber what the last run added to it.
-        if config.map_mode == "frozen" or not own.contains(named):
-            raise ConfigError(
-                f"{own_uri} has ids that {config.feature_map} lacks, and they would be lost. Choose another output."
-            )
-    elif own is None and (config.map_mode != "auto" or config.feature_map or config.target.read_manifest()):
-        raise InputError(
-            f"{own_uri} is missing. Restore it or name one in feature_map; map_mode=fit numbers all values anew."
-        )
-    return own
 
 
 def _store(stage: Stage, data: bytes, force: bool) -> Receipt:
@@ -160,9 +115,10 @@ def _build_mapping(
         _store(stage, pack_arrays(arrays), config.force)
         for arrays in _look_up(feature_map, recipe, train + test, unowned)
     ]
-    map_receipt = _store(stage, feature_map.to_bytes(), config.force)
+    map_receipt = _store(stage, data := feature_map.to_bytes(), config.force)
+    stamp = feature_map.stamp().model_copy(update={"sha256": hashlib.sha256(data).hexdigest()})
     is_unchanged = old is not None and old.layout == feature_map.layout
-    return Mapping(mode, feature_map.layout, map_receipt, ids, new_ids, dict(+unowned), is_unchanged, warnings)
+    return Mapping(mode, feature_map.layout, stamp, map_receipt, ids, new_ids, dict(+unowned), is_unchanged, warnings)
 
 
 def build_mapping(
@@ -178,4 +134,5 @@ def build_mapping(
         if head != storage.read_if_present(uri):
             lock.check()
             storage.write_bytes(uri, head, scratch_folder=hidden)
+        keep_stamp(history, mapping.stamp)
     return mapping

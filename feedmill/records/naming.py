@@ -4,7 +4,7 @@ import os
 from itertools import pairwise
 
 from feedmill import storage
-from feedmill.inputs import without_compression
+from feedmill.compressions import without_compression
 from feedmill.records.config import SUFFIX
 
 

@@ -7,19 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill import progress, storage
+from feedmill import progress
 from feedmill.errors import InputError
-from feedmill.inputs import compression_of
 from feedmill.records.recipe import Recipe
-from feedmill.records.tables import Chunk, find_columns
-from feedmill.subsets import SubsetReader
+from feedmill.records.tables import Chunk, column_layout, find_columns
+from feedmill.storage import FileInfo
+from feedmill.subsets import Subset, SubsetReader, cut_parquet, open_parquet
 
 PARQUET_CHUNK_ROWS = 2**16
-
-
-def is_parquet(uri: str) -> bool:
-    with storage.open_file(uri) as file:
-        return not compression_of(uri) and (file.read(4) == b"PAR1" or uri.lower().endswith(".parquet"))
 
 
 def as_text(array: Any) -> Any:
@@ -53,11 +48,20 @@ def _column_as_text(array: Any, name: str, is_category: bool, uri: str) -> Any:
         ) from error
 
 
+def cut_row_groups(file: FileInfo, recipe: Recipe, subset_bytes: int, may_lack_labels: bool) -> list[Subset]:
+    with open_parquet(file.uri) as parquet:
+        names, has_rows = parquet.schema_arrow.names, parquet.num_row_groups
+    if not has_rows:
+        return []
+    columns = column_layout(file.uri, recipe, find_columns(file.uri, names, recipe, may_lack_labels))
+    return cut_parquet(file, subset_bytes, {"format": "parquet", "unit": "row", **columns})
+
+
 def parquet_chunks(reader: SubsetReader, recipe: Recipe) -> Iterator[Chunk]:
     subset = reader.subset
     with reader.parquet() as parquet:
         schema, rows_before = parquet.schema_arrow, 0
-        fields = {name: schema.field(at) for name, at in find_columns(subset.file.uri, schema.names, recipe).items()}
+        fields = {name: schema.field(at) for name, at in subset.layout["positions"].items()}
         for name, column in fields.items():
             is_list = hasattr(column.type, "value_type") and not pa.types.is_dictionary(column.type)
             if pa.types.is_nested(column.type) and not (is_list and recipe.columns[name].role == "multi"):

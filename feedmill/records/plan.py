@@ -4,26 +4,33 @@ from dataclasses import dataclass
 from itertools import islice
 
 from feedmill import storage
+from feedmill.choosing import Chooser, Inputs, warn_of_repeats
+from feedmill.compressions import estimate_mb
+from feedmill.drop_limits import by_file, find_excess
 from feedmill.errors import ConfigError, InputError
-from feedmill.inputs import Inputs, estimate_mb, find_files, name_some, warn_of_repeats
+from feedmill.hashing import key_of
+from feedmill.inputs import name_some
 from feedmill.manifest import Rows
+from feedmill.ownership import own_paths
 from feedmill.planning import Done, Plan, make_plan
 from feedmill.receipts import Stage
 from feedmill.records.chunks import StoredChunk, stored_chunks
 from feedmill.records.config import MAP_FILE, SPLITS, SUFFIX, RecordsConfig
 from feedmill.records.csv_tables import cut_rows
-from feedmill.records.mapping import Mapping, build_mapping, earlier_map
+from feedmill.records.earlier_maps import earlier_map
+from feedmill.records.mapping import Mapping, build_mapping
 from feedmill.records.naming import name_files
-from feedmill.records.parquet_tables import is_parquet
-from feedmill.records.recipe import Recipe, load_recipe
+from feedmill.records.parquet_tables import cut_row_groups
+from feedmill.records.recipe import LABEL, Recipe, load_recipe
 from feedmill.records.scan import SubsetScanner
 from feedmill.records.shards import Format, WriteUnit, cut_into, plan_units
-from feedmill.rejects import MALFORMED, MAX_DROPPED_FROM_ROWS, total_rows
+from feedmill.records.slips import check_separators, refuse_leak, refuse_missing_labels
+from feedmill.rejects import total_rows
 from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, cut_parquet
+from feedmill.subsets import Subset, is_parquet
 from feedmill.workers import Execution, Workload, choose_execution
 
-STAGE_VERSION = 3
+STAGE_VERSION = 4
 """Raise it with any change that makes the same input and settings give other bytes."""
 
 LEFT_OVER = "left_over"
@@ -45,6 +52,10 @@ class ScanPlan:
     @property
     def rows_per_record(self) -> int:
         return self.config.rows_per_record or self.recipe.rows_per_record
+
+    @property
+    def has_test_labels(self) -> bool:
+        return all(subset.layout["has_labels"] for subset in self.work.subsets)
 
     def stage(self, writes_finals: bool = False, **recipe: object) -> Stage:
         """For what comes after the scan."""
@@ -80,6 +91,8 @@ class WritePlan:
     done: list[Done]
     sources: list[Source]
     rows: Rows
+    single_valued: list[str]
+    """The multi columns in which no cell has several values."""
     mapping: Mapping
     files: list[PlannedFile]
     stage: Stage
@@ -89,22 +102,26 @@ class WritePlan:
     execution: Execution
 
 
-def _find_tables(config: RecordsConfig, locations: list[str]) -> Inputs:
-    def is_no_table(uri: str) -> bool:
-        is_marker = storage.name(uri).startswith("_")  # such as Spark's _SUCCESS
-        is_output = uri.endswith(SUFFIX) or uri == config.target.uri(MAP_FILE) or config.target.is_ours(uri)
-        return is_marker or is_output or uri == config.recipe
+def _find_tables(config: RecordsConfig, split: str) -> Inputs:
+    def is_recipe(uri: str) -> bool:
+        return storage.name(uri) == storage.name(config.recipe or "") and storage.real(uri) == storage.real(
+            config.recipe or ""
+        )
 
-    found = [find_files(location, None, is_no_table) for location in locations]
-    return Inputs([file for each in found for file in each.files], [text for each in found for text in each.warnings])
+    inputs = Chooser(split, is_no_input=is_recipe).choose(getattr(config, split) or [])
+    return Inputs(inputs.files, inputs.warnings + warn_of_repeats(inputs.files, split))
 
 
 def plan_scan(config: RecordsConfig, follows_quotes: bool = False) -> ScanPlan:
     assert config.recipe
     recipe = load_recipe(config.recipe)
-    inputs = {"train": _find_tables(config, config.train), "test": _find_tables(config, config.test or [])}
+    inputs = {split: _find_tables(config, split) for split in SPLITS}
     files: list[FileInfo] = [file for split in SPLITS for file in inputs[split].files]
-    parsing = recipe.model_dump(mode="json", include={"columns", "header", "delimiter", "quoting", "missing"})
+    splits, tests = [split for split in SPLITS for _ in inputs[split].files], set(inputs["test"].files)
+    refuse_leak((split, file.uri, storage.identity(file)) for split, file in zip(splits, files, strict=True))
+    parsing = recipe.model_dump(
+        mode="json", include={"columns", "header", "delimiter", "decimal", "quoting", "missing"}
+    )
     stage = Stage(
         folder=storage.join(config.target.work_folder, "subsets"),
         recipe={"stage": f"scan {STAGE_VERSION}", "recipe": parsing},
@@ -112,14 +129,14 @@ def plan_scan(config: RecordsConfig, follows_quotes: bool = False) -> ScanPlan:
 
     def cut(file: FileInfo) -> list[Subset]:
         if is_parquet(file.uri):
-            return cut_parquet(file, config.subset_bytes, {"format": "parquet", "unit": "row"})
-        return cut_rows(file, recipe, config.subset_bytes, follows_quotes)
+            return cut_row_groups(file, recipe, config.subset_bytes, file in tests)
+        return cut_rows(file, recipe, config.subset_bytes, file in tests, follows_quotes)
 
     work = make_plan(stage, files, cut, [parsing, config.subset_bytes], config.force)
     pending_mb = estimate_mb((subset.file.uri, subset.size_bytes) for subset in work.pending())
     execution = choose_execution(config, Workload.of(len(work.pending()), pending_mb, **SCAN_SECONDS_PER_MB))
-    splits = [split for split in SPLITS for _ in inputs[split].files]
-    warnings = inputs["train"].warnings + inputs["test"].warnings + warn_of_repeats(files)
+    refuse_missing_labels(work.subsets, {file.uri for file in tests})
+    warnings = inputs["train"].warnings + inputs["test"].warnings
     return ScanPlan(config, recipe, splits, work, execution, SubsetScanner(recipe, execution.threads), warnings)
 
 
@@ -130,11 +147,15 @@ def _account(plan: ScanPlan, done: list[Done], sources: list[Source]) -> Rows:
         if not any(source.rows for source in sources if source.split == split):
             fix = f"none has the {size:,} rows of one record. Lower rows_per_record" if size > 1 else "they have no row"
             raise InputError(f"{name_some([each.uri for each in sources if each.split == split])}: {fix}.")
-    by_rule = rows.read - rows.written - rows.dropped.get(MALFORMED, 0)
-    if rows.read >= MAX_DROPPED_FROM_ROWS and by_rule > plan.config.max_dropped * rows.read:
+    kept = [
+        total_rows(own) + Rows(written=-each.left_over, dropped={LEFT_OVER: each.left_over})
+        for own, each in zip(by_file(plan.work, done), sources, strict=True)
+    ]
+    if excess := find_excess(plan.work, kept, {}, plan.config.max_dropped):
         raise InputError(
-            f"{left_over:,} of {rows.read:,} rows would be left over after each file's last full record of {size:,}. "
-            "Lower rows_per_record, use larger input files, or raise max_dropped."
+            f"{excess.rows.dropped[LEFT_OVER]:,} of {excess.rows.read:,} rows{excess.scope} would be left over after "
+            f"each file's last full record of {size:,}. "
+            f"Lower rows_per_record, use larger input files, or {excess.limit}."
         )
     return rows
 
@@ -155,29 +176,21 @@ def _plan_files(plan: ScanPlan, sources: list[Source]) -> list[list[PlannedFile]
 
 
 def _refuse_strangers(config: RecordsConfig) -> None:
-    output = config.target
-    ours = {output.uri(file.path) for file in manifest.outputs} if (manifest := output.read_manifest()) else set()
+    output, ours = config.target, set(map(config.target.uri, own_paths(config.target)))
     present = [file.uri for split in SPLITS for file in storage.list_folder(output.uri(split)).files]
     if strangers := [uri for uri in present if uri.endswith(SUFFIX) and uri not in ours]:
         raise ConfigError(
             f"{name_some(strangers, 3)}: feedmill did not write this, yet a trainer would read it too. "
             "Move it away, or choose another output."
         )
-
-
-def _refuse_namesakes(config: RecordsConfig) -> None:
-    output = config.target
-    listed = {file.path for file in manifest.outputs} if (manifest := output.read_manifest()) else set()
-    if output.rejects_path not in listed and storage.stat(uri := output.uri(output.rejects_path)):
-        raise ConfigError(f"{uri}: feedmill did not write this, and would replace it. Move it away.")
-    if MAP_FILE not in listed and config.map_mode == "fit" and storage.stat(uri := output.uri(MAP_FILE)):
-        raise ConfigError(f"{uri}: feedmill did not write this here, and map_mode=fit would replace it. Move it away.")
+    for uri in map(output.uri, [output.rejects_path, *[MAP_FILE] * (config.map_mode == "fit")]):
+        if uri not in ours and storage.stat(uri):
+            raise ConfigError(f"{uri}: feedmill did not write this here, and may replace it. Move it away.")
 
 
 def check_output(plan: ScanPlan) -> None:
     """Refuse what can be refused before any work is done."""
     _refuse_strangers(plan.config)
-    _refuse_namesakes(plan.config)
     earlier_map(plan.config, plan.recipe)
 
 
@@ -189,6 +202,9 @@ def plan_writing(plan: ScanPlan, done: list[Done]) -> WritePlan:
             Source(split, file.uri, chunks, sum(chunk.summary.rows for chunk in chunks) % plan.rows_per_record)
         )
     rows = _account(plan, done, sources)
+    contents = (key_of([item.subset.content_hash for item in own]) for own in by_file(plan.work, done))
+    refuse_leak((each.split, each.uri, content) for each, content in zip(sources, contents, strict=True) if each.chunks)
+    single_valued = check_separators(recipe, done, [chunk for source in sources for chunk in source.chunks])
     train, test = (
         [chunk for source in sources if source.split == split for chunk in source.chunks] for split in SPLITS
     )
@@ -206,9 +222,11 @@ def plan_writing(plan: ScanPlan, done: list[Done]) -> WritePlan:
     files, ids, units = _plan_files(plan, sources), iter(mapping.ids), []
     for source, of_source in zip(sources, files, strict=True):
         with_ids = [(chunk, next(ids)) for chunk in source.chunks]
-        units += plan_units(with_ids, [file.rows for file in of_source], config.shuffle)
+        has_labels = source.split == "train" or plan.has_test_labels
+        features = [feature for feature in recipe.features if feature != LABEL or has_labels]
+        units += plan_units(with_ids, [file.rows for file in of_source], features, config.shuffle)
     stored = set() if config.force else stage.stored_keys()
     pending = [sum(unit.file_rows) for unit in units if unit.key(stage) not in stored]
     execution = choose_execution(config, Workload.of(len(pending), sum(pending), **WRITE_SECONDS_PER_ROW))
     flat = [file for of_source in files for file in of_source]
-    return WritePlan(plan, done, sources, rows, mapping, flat, stage, form, units, execution)
+    return WritePlan(plan, done, sources, rows, single_valued, mapping, flat, stage, form, units, execution)

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from feedmill import storage
+from feedmill.drop_limits import by_file
 from feedmill.hashing import key_of
-from feedmill.manifest import SubsetCounts, add_counts
+from feedmill.manifest import Counts, SubsetCounts, add_counts
 from feedmill.outputs import report_basics
 from feedmill.publishing import NewFile, Publisher
 from feedmill.records.config import MAP_FILE
+from feedmill.records.earlier_maps import drop_stamp, keep_stamp
 from feedmill.records.mapping import DATA_ROLE
-from feedmill.records.plan import LEFT_OVER, WritePlan
+from feedmill.records.plan import LEFT_OVER, ScanPlan, WritePlan
 from feedmill.records.report import Feature, MapReport, RecordFile, RecordsReport, SlotReport
 from feedmill.records.shards import Written, feature_widths
-from feedmill.rejects import Reject, write_reject, write_rejects
+from feedmill.rejects import Reject, total_rows, write_reject, write_rejects
 from feedmill.storage import Write
 
 
@@ -36,10 +39,8 @@ def _doubts(plan: WritePlan) -> Iterator[str]:
     columns = plan.scan.recipe.used
     if not any(column.role == "label" for column in columns.values()):
         yield "The recipe has no column with the role label, so the records have none."
-    with_several = {name for item in plan.done for name in item.receipt.tally.fields_seen}
-    for name, column in columns.items():
-        if (column.length or 1) > 1 and name not in with_several:
-            yield f'No cell of column "{name}" has several values. Check its separator, {column.separator!r}.'
+    for name in plan.single_valued:
+        yield f'No cell of column "{name}" has several values. Check its separator, {columns[name].separator!r}.'
 
 
 def _describe_map(plan: WritePlan) -> MapReport:
@@ -56,6 +57,18 @@ def _describe_map(plan: WritePlan) -> MapReport:
     )
 
 
+def _rows_in(file: RecordFile, encoded: Counts, scan: ScanPlan) -> Counts:
+    return {f"{file.path.partition('/')[0]} rows": encoded["records"] * scan.rows_per_record}
+
+
+def _owed(plan: WritePlan) -> Counts:
+    """What the scan has found in each input file, without what is left over after its last full record."""
+    scan = plan.scan
+    scanned = (total_rows(own).written for own in by_file(scan.work, plan.done))
+    pairs = zip(scan.splits, scanned, strict=True)
+    return add_counts({f"{split} rows": rows - rows % scan.rows_per_record} for split, rows in pairs)
+
+
 def publish_records(plan: WritePlan, written: list[Written], publisher: Publisher) -> tuple[RecordsReport, bool]:
     """The report, and whether the published files were already the right ones."""
     scan, config, recipe, output = plan.scan, plan.scan.config, plan.scan.recipe, publisher.output
@@ -65,7 +78,10 @@ def publish_records(plan: WritePlan, written: list[Written], publisher: Publishe
     ]
     scanned = key_of([(item.subset.file.uri, item.receipt.key) for item in plan.done], scan.rows_per_record)
     encoded = ((item.receipt, str(number)) for item in written for number in range(len(item.receipt.files)))
-    new_files = {file.path: NewFile.copy_of(plan.stage, *work) for file, work in zip(files, encoded, strict=True)}
+    new_files = {
+        file.path: NewFile.copy_of(plan.stage, receipt, role, _rows_in(file, receipt.tally.holds[role], scan))
+        for file, (receipt, role) in zip(files, encoded, strict=True)
+    }
     feature_map = NewFile.copy_of(plan.stage, plan.mapping.map_receipt, DATA_ROLE)
     new_files[MAP_FILE] = replace(feature_map, is_never_absent=True)
     if plan.rows.dropped:
@@ -85,10 +101,15 @@ def publish_records(plan: WritePlan, written: list[Written], publisher: Publishe
         files=files,
         pieces=SubsetCounts(total=len(written), reused=sum(item.reused for item in written)),
         feature_map=_describe_map(plan),
+        map_stamp=plan.mapping.stamp,
+        has_test_labels=scan.has_test_labels,
         counts=add_counts(item.receipt.tally.counts for item in plan.done),
         **scan.work.report_fields(plan.done),
     )
-    result = publisher.publish_files(new_files, report, config)
+    if plan.mapping.mode == "fit" or not storage.stat(output.uri(MAP_FILE)):
+        drop_stamp(output.folder)
+    result = publisher.publish_files(new_files, report, config, _owed(plan))
+    keep_stamp(output.folder, plan.mapping.stamp)
     scan.work.finish(plan.done, config.keep_subsets)
     needed = [plan.mapping.map_receipt, *plan.mapping.ids, *(item.receipt for item in written)]
     plan.stage.keep_only(needed if config.keep_subsets else [])

@@ -1,5 +1,6 @@
 """A recipe says what each column of a table is, and how it becomes numbers."""
 
+from functools import cached_property
 from importlib import resources
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
@@ -20,7 +21,7 @@ Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _OF_CATEGORIES = {"missing", "key", "modulo", "min_count", "slot_size", "hash_buckets", "missing_last"}
 OPTIONS: dict[Role, set[str]] = {
     "categorical": _OF_CATEGORIES,
-    "multi": _OF_CATEGORIES | {"separator", "length", "truncate"},
+    "multi": _OF_CATEGORIES | {"separator", "length", "truncate", "may_be_single"},
     "dense": {"missing", "fill", "shift", "log", "buckets", "tolerant_edges"},
     "label": {"missing", "values", "type"},
     "ignored": set(),
@@ -56,6 +57,8 @@ class Column(Model):
     """How many ids each row gets. Fewer values are padded with a reserved id, and more are malformed."""
     truncate: bool = False
     """Keep the first `length` values of a cell that has more, and count it."""
+    may_be_single: bool = False
+    """Go on although no cell holds the separator and most hold another likely one, such as a comma."""
     fill: FiniteFloat = 0
     """What a missing number becomes, before `shift` and `log`."""
     shift: FiniteFloat = 0
@@ -103,8 +106,10 @@ class Recipe(Model):
     """Each column by name. For a table without a header: all of them, in its order."""
     header: bool | None = None
     """Whether the table has a header line. By default, a first line with the columns' names is one."""
-    delimiter: str | None = Field(None, pattern=r"^[\t -!#-~]$")
-    """By default, the one of `,` `;` `|` and tab that fits the first line."""
+    delimiter: str | None = Field(None, pattern=r"^[\t -!#-~]{1,8}$")
+    """By default, the one of `,` `;` `|` `::` and tab that fits the first line."""
+    decimal: Literal[".", ","] = "."
+    """The decimal mark of a CSV file's numbers. A number with the other mark is malformed."""
     quoting: bool | None = None
     """Whether double quotes enclose cells. By default they do, but a TSV file that leaves doubt is refused."""
     missing: list[str] = []
@@ -149,11 +154,11 @@ class Recipe(Model):
     def having(self, *roles: Role) -> dict[str, Column]:
         return {name: column for name, column in self.columns.items() if column.role in roles}
 
-    @property
+    @cached_property
     def used(self) -> dict[str, Column]:
         return self.having("categorical", "multi", "dense", "label")
 
-    @property
+    @cached_property
     def categories(self) -> dict[str, Column]:
         return self.having("categorical", "multi")
 
@@ -163,11 +168,12 @@ class Recipe(Model):
     def reserved_ids(self, column: Column) -> int:
         return self.unknown_ids(column) + (column.role == "multi")
 
-    @property
+    @cached_property
     def features(self) -> dict[str, list[str]]:
         """The columns of each feature that has any, with the features in TensorFlow's deterministic order."""
         dense = [name for name, c in self.having("dense").items() if not c.has_slot or self.buckets_in == DENSE]
-        sparse = [name for name, column in self.columns.items() if column.has_slot and name not in dense]
+        taken = set(dense)
+        sparse = [name for name, column in self.columns.items() if column.has_slot and name not in taken]
         features = {DENSE: dense, LABEL: self.labels or list(self.having("label")), SPARSE: sparse}
         return {feature: names for feature, names in features.items() if names}
 
@@ -178,7 +184,13 @@ class Recipe(Model):
     @property
     def id_rules(self) -> dict[str, Any]:
         """For each column with ids, all that decides what an id means. A map serves only recipes that agree on it."""
-        of_ids = (OPTIONS["multi"] | OPTIONS["dense"] | {"role"}) - {"min_count", "length", "truncate", "missing"}
+        of_ids = (OPTIONS["multi"] | OPTIONS["dense"] | {"role"}) - {
+            "min_count",
+            "length",
+            "truncate",
+            "may_be_single",
+            "missing",
+        }
         return {
             name: column.model_dump(mode="json", include=of_ids, exclude_defaults=True)
             | ({"unknown_ids": self.unknown_ids(column)} if column.is_category else {})

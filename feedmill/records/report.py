@@ -5,6 +5,7 @@ from feedmill.config import Model
 from feedmill.inputs import name_some
 from feedmill.manifest import Report, SubsetCounts
 from feedmill.records.config import MAP_FILE, SPLITS
+from feedmill.records.feature_map import Stamp
 from feedmill.records.mapping import Mode
 from feedmill.summaries import Bar, Chart, Summary, count
 
@@ -49,6 +50,9 @@ class RecordsReport(Report):
     pieces: SubsetCounts
     """Like `subsets`, which are scanned, for what is encoded: each file, or with `shuffle` all of one input."""
     feature_map: MapReport
+    map_stamp: Stamp | None = None
+    has_test_labels: bool = True
+    """False if the test tables lack the recipe's labels, and so their records lack that feature."""
     counts: dict[str, int]
 
 
@@ -59,6 +63,7 @@ def summarize(report: RecordsReport) -> Summary:
             rows, records = sum(file.rows for file in files), sum(file.records for file in files)
             where = storage.join(report.folder, split)
             lines.append(f"{where}: {count(rows, 'row')} in {count(records, 'record')}, {count(len(files), 'file')}")
+    lines += [] if report.has_test_labels else ["The test tables have no label, so their records have none."]
     lines.append(
         f"{storage.join(report.folder, feature_map.path)} ({feature_map.mode}): "
         f"{count(feature_map.new_ids, 'new id')}; the embedding table needs {count(feature_map.table_size, 'row')}."

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,20 +74,32 @@ class SubsetScanner:
     recipe: Recipe
     threads: int
 
-    def _scan(self, chunk: Chunk) -> _Scanned:
-        used = self.recipe.used
-        columns = {
-            name: convert(chunk.cells[name], column, self.recipe.missing_in(column)) for name, column in used.items()
-        }
+    def _convert(self, chunk: Chunk, layout: dict[str, Any]) -> dict[str, Converted]:
+        recipe, columns, rows = self.recipe, {}, len(chunk.lines)
+        for name, column in recipe.used.items():
+            if name in chunk.cells:
+                decimal = recipe.decimal if layout["format"] == "csv" else "."
+                columns[name] = convert(chunk.cells[name], column, recipe.missing_in(column), decimal)
+            elif name in layout["partition"]:
+                columns[name] = convert(
+                    pa.repeat(layout["partition"][name], rows), column, recipe.missing_in(column), "."
+                )
+            else:  # a label that the table lacks, and that no record gets
+                columns[name] = Converted(np.zeros(rows, column.type), partial(np.ones, rows, bool))
+        return columns
+
+    def _scan(self, layout: dict[str, Any], chunk: Chunk) -> _Scanned:
+        used, columns = self.recipe.used, self._convert(chunk, layout)
+        stored = {name: columns[name] for name in chunk.cells}
         rejects = {
             row: Reject(MALFORMED, f'column "{name}" {problem}')
             for name, converted in reversed(columns.items())
             for row, problem in converted.problems.items()
         }
-        rejects |= dict.fromkeys(_header_rows(columns), REPEATED_HEADER)
+        rejects |= dict.fromkeys(_header_rows(stored), REPEATED_HEADER)
         if rejects:
             # As spreadsheets leave them below a table. Where such a row would be a good one, it is kept.
-            is_empty = np.logical_and.reduce([converted.find_empty() for converted in columns.values()])
+            is_empty = np.logical_and.reduce([converted.find_empty() for converted in stored.values()])
             chunk.rejects |= {
                 int(chunk.lines[row]): EMPTY_ROW if is_empty[row] else why for row, why in rejects.items()
             }
@@ -113,7 +126,7 @@ class SubsetScanner:
         rejects, summaries, counts, lines, read = RejectLog(files), list[Any](), Counter[str](), 0, 0
         with_several: set[str] = set()
         chunks = csv_chunks(reader) if reader.subset.layout["format"] == "csv" else parquet_chunks(reader, self.recipe)
-        for scanned in map_in_order(self._scan, chunks, self.threads):
+        for scanned in map_in_order(partial(self._scan, reader.subset.layout), chunks, self.threads):
             rejects.add(scanned.chunk.rejects)
             counts.update(scanned.counts)
             with_several |= scanned.with_several

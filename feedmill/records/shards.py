@@ -116,6 +116,7 @@ class WriteUnit:
     """Each with the receipt of its ids."""
     skipped_rows: int
     file_rows: list[int]
+    features: list[str]
 
     @property
     def name(self) -> str:
@@ -123,7 +124,7 @@ class WriteUnit:
 
     def key(self, stage: Stage) -> str:
         content = [(chunk.receipt.files["rows"].content_hash, ids.key) for chunk, ids in self.chunks]
-        return stage.key(content, self.skipped_rows, self.file_rows)
+        return stage.key(content, self.skipped_rows, self.file_rows, self.features)
 
     def _batches(self, stage: Stage, form: Format, sizes: list[int]) -> Iterator[Array]:
         blocks = (
@@ -145,29 +146,33 @@ class WriteUnit:
         return Written(receipt or self._write(stage, form, threads), reused=receipt is not None)
 
     def _write(self, stage: Stage, form: Format, threads: int) -> Receipt:
-        def encode(rows: Array) -> bytes | memoryview:
+        def encode(rows: Array) -> tuple[bytes | memoryview, int]:
             count = len(rows) // form.rows_per_record
-            data = encode_records({feature: rows[feature].reshape(count, -1) for feature in form.recipe.features}).data
-            return gzip.compress(data, GZIP_LEVEL, mtime=0) if form.gzip else data
+            data = encode_records({feature: rows[feature].reshape(count, -1) for feature in self.features}).data
+            return gzip.compress(data, GZIP_LEVEL, mtime=0) if form.gzip else data, count
 
+        holds = {str(number): {"records": 0} for number in range(len(self.file_rows))}
         sizes = [cut_into(rows, form.rows_for(BATCH_VALUES)) for rows in self.file_rows]
         numbers = [number for number, of_file in enumerate(sizes) for _ in of_file]
         with stage.writing() as files:
             batches = self._batches(stage, form, [size for each in sizes for size in each])
             encoded = map_in_order(encode, batches, threads)
-            for data, number, following in zip(encoded, numbers, [*numbers[1:], None], strict=True):
+            for (data, records), number, following in zip(encoded, numbers, [*numbers[1:], None], strict=True):
                 files[str(number)].write(data)
+                holds[str(number)]["records"] += records
                 if following != number:
                     files.close(str(number))
-        return stage.save(self.key(stage), files, Tally())
+        return stage.save(self.key(stage), files, Tally(holds=holds))
 
 
-def plan_units(chunks: list[tuple[StoredChunk, Receipt]], file_rows: list[int], is_shuffled: bool) -> list[WriteUnit]:
+def plan_units(
+    chunks: list[tuple[StoredChunk, Receipt]], file_rows: list[int], features: list[str], is_shuffled: bool
+) -> list[WriteUnit]:
     """For one input file."""
     ends = list(accumulate(chunk.summary.rows for chunk, _ in chunks))
     units, start = [], 0
     for group in [file_rows] if is_shuffled and file_rows else [[rows] for rows in file_rows]:
         first, last = bisect_right(ends, start), bisect_right(ends, start + sum(group) - 1)
-        units.append(WriteUnit(chunks[first : last + 1], start - (ends[first - 1] if first else 0), group))
+        units.append(WriteUnit(chunks[first : last + 1], start - (ends[first - 1] if first else 0), group, features))
         start += sum(group)
     return units

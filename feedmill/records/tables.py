@@ -1,7 +1,9 @@
 """What the readers of all table formats share."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,8 @@ from feedmill.errors import InputError
 from feedmill.inputs import name_some
 from feedmill.records.recipe import Recipe
 from feedmill.rejects import Reject
+
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass
@@ -22,18 +26,45 @@ class Chunk:
     rejects: dict[int, Reject] = field(default_factory=dict)
 
 
-def find_columns(uri: str, header: list[str], recipe: Recipe) -> dict[str, int]:
-    positions: dict[str, int] = {}
-    for name in recipe.used:
-        found = [at for at, other in enumerate(header) if other == name]
-        found = found or [at for at, other in enumerate(header) if other.casefold() == name.casefold()]
-        if len(found) == 1 and found[0] in positions.values():
+def folder_values(uri: str) -> dict[str, str]:
+    """The columns that a file's folders give a value, as Hive's `site=web/` does."""
+    pairs = (map(unquote, folder.split("=", 1)) for folder in uri.split("/")[:-1] if "=" in folder)
+    return {name: "" if value == HIVE_NULL else value for name, value in pairs}
+
+
+def partition_of(uri: str, recipe: Recipe) -> dict[str, str]:
+    values = {name.casefold(): value for name, value in folder_values(uri).items()}
+    return {name: values[name.casefold()] for name in recipe.columns if name.casefold() in values}
+
+
+def find_columns(uri: str, header: list[str], recipe: Recipe, may_lack_labels: bool) -> dict[str, int]:
+    """The positions of the columns that the file holds."""
+    exact, folded = defaultdict(list), defaultdict(list)
+    for at, name in enumerate(header):
+        exact[name].append(at)
+        folded[name.casefold()].append(at)
+    places = {name: exact[name] or folded[name.casefold()] for name in recipe.used}
+    labels, optional = recipe.having("label"), set(partition_of(uri, recipe))
+    optional.update(labels if may_lack_labels and not any(places[name] or name in optional for name in labels) else ())
+    owners: dict[int, str] = {}
+    for name, found in places.items():
+        if len(found) == 1 and owners.setdefault(found[0], name) != name:
             raise InputError(f'{uri}: two of the recipe\'s columns both mean "{header[found[0]]}". Remove one.')
-        if len(found) != 1:
+        if len(found) > 1 or not (found or (name in optional and any(places.values()))):
             has = name_some([f'"{other:.40}"' for other in header], 8)
             raise InputError(
                 f'{uri}: {"two columns are" if found else "no column is"} called "{name}" (it has {has}). '
                 "Correct the table's header or the recipe."
             )
-        positions[name] = found[0]
-    return positions
+    return {name: at for at, name in owners.items()}
+
+
+def column_layout(uri: str, recipe: Recipe, positions: dict[str, int]) -> dict[str, Any]:
+    """Where each of the recipe's columns comes from: the file, its folders' names, or for labels nowhere."""
+    folders = partition_of(uri, recipe)
+    partition = {name: folders[name] for name in recipe.used if name in folders and name not in positions}
+    return {
+        "positions": positions,
+        "partition": partition,
+        "has_labels": len(positions | partition) == len(recipe.used),
+    }

@@ -18,7 +18,7 @@ class ServingConfig(ProfileJobConfig):
     trace: bool = True
     """Write `chrome_tracing.json`, which takes most of the time and space."""
     skip_unreadable: bool = False
-    """Go on without profiles that are damaged or are no database. Their requests then lack events."""
+    """Go on without the profiles, or the ends of them, that are damaged or not exported. Requests then lack events."""
 
     @property
     def target(self) -> Output:

@@ -23,6 +23,7 @@ CHUNK_ROWS = 2**12
 WAL_HEADER_BYTES, FRAME_HEADER_BYTES = 32, 24
 INTEGERS = ("seq", "start_ns", "end_ns", "pid", "tid")
 
+DAMAGED_WAL = "a -wal file that is cut short or damaged, so its last rows may be lost"
 _OF_THE_FILE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)
 
 
@@ -133,7 +134,7 @@ def open_database(reader: BundleReader, name: str, work: WorkFiles) -> Iterator[
             database = Database(uri, connection)
             wal_bytes = files[name + WAL_SUFFIX].size_bytes if name + WAL_SUFFIX in files else 0
             if wal_bytes and (wal_bytes - WAL_HEADER_BYTES) % (FRAME_HEADER_BYTES + page_bytes):
-                database.notes.append("a -wal file that is cut short or damaged, so its last rows may be lost")
+                database.notes.append(DAMAGED_WAL)
             yield database
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode & 0xFF in _OF_THE_FILE:

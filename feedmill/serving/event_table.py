@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedmill import storage
+from feedmill.manifest import Counts
 from feedmill.serving.events import Events, with_values
 
 _STORED = ("pid", "tid", "seq", "items", "attributes")
@@ -34,7 +35,7 @@ def _table(events: Events, rows: Any, stored: Any, raw_ids: Any, rids: Any) -> A
     return pa.table(columns)
 
 
-def write_events(events: Events, write: storage.Write) -> None:
+def write_events(events: Events, write: storage.Write) -> Counts:
     raw_ids = pa.array(events.ids.raw_ids, pa.large_string())
     rids, rows = pa.array(events.ids.rids, pa.large_string()).take(events.ids.request_of), np.arange(len(events))
     row_groups = events.stream(rows, *_STORED, are_long=False)
@@ -46,3 +47,4 @@ def write_events(events: Events, write: storage.Write) -> None:
         parquet.write_table(first)
         for table in tables:
             parquet.write_table(table)
+    return {"events": parquet.writer.metadata.num_rows}

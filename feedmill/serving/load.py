@@ -14,7 +14,7 @@ from feedmill import progress
 from feedmill.ascend_clocks import LATEST_NS
 from feedmill.bundles import BundleReader
 from feedmill.config import Model
-from feedmill.errors import InputError
+from feedmill.errors import InputError, StorageError
 from feedmill.manifest import Rows, add_counts
 from feedmill.receipts import Tally, WorkFiles
 from feedmill.serving import msprof
@@ -143,7 +143,7 @@ def load_profile(reader: BundleReader, files: WorkFiles) -> Tally:
             msprof.copy_traces(reader, files[TRACES_ROLE].write)
         facts, tally = loader.facts(), loader.tally()
     except InputError as error:
-        if not str(error).startswith(bundle.folder):
+        if isinstance(error, StorageError) or not str(error).startswith(bundle.folder):
             raise
         facts, tally = ProfileFacts(problem=str(error).removeprefix(bundle.folder)), Tally()
     files.put(FACTS_ROLE, facts.model_dump_json().encode())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from feedmill import storage
 from feedmill.bundles import BundlePlan
 from feedmill.errors import ConfigError
-from feedmill.latest import follow_latest
+from feedmill.latest import awaits_first_night, follow_latest
 from feedmill.outputs import Output
 from feedmill.receipts import Stage
 from feedmill.serving.config import ServingConfig
@@ -14,7 +14,7 @@ from feedmill.serving.folders import find_profiles
 from feedmill.serving.report import ServingReport
 from feedmill.workers import Execution, Workload, choose_execution
 
-STAGE_VERSION = 1
+STAGE_VERSION = 2
 """Raise it with any change that makes the same input and settings give other bytes."""
 SECONDS_PER_MB = {"python": 0.007, "native": 0.003}
 
@@ -27,7 +27,9 @@ class ServingPlan:
     execution: Execution
 
 
-def _read_baseline(folder: str, own: Output) -> Figures:
+def _read_baseline(folder: str, own: Output) -> Figures | None:
+    if awaits_first_night(folder):
+        return None
     folder = follow_latest(folder)
     if storage.real(folder) == storage.real(own.folder):
         raise ConfigError("baseline is the output folder, which this run replaces. Choose another output.")

@@ -1,6 +1,6 @@
 """The end of a serving run: merging the loaded profiles, and publishing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,10 +9,11 @@ from feedmill.bundles import DoneBundle
 from feedmill.errors import InputError
 from feedmill.hashing import key_of
 from feedmill.inputs import name_some
-from feedmill.manifest import Rows
+from feedmill.manifest import Counts, Rows
 from feedmill.outputs import report_basics
 from feedmill.publishing import NewFile, Publisher
 from feedmill.receipts import Receipt
+from feedmill.serving.databases import DAMAGED_WAL
 from feedmill.serving.event_table import write_events
 from feedmill.serving.events import Events, Profile
 from feedmill.serving.figures import gather_figures
@@ -24,6 +25,7 @@ from feedmill.serving.report import ServingReport, find_slowdowns
 from feedmill.serving.requests import Requests, measure_requests, write_id_map, write_requests
 from feedmill.serving.steps import write_batches, write_forwards
 from feedmill.serving.timeline import chosen_requests, write_timeline
+from feedmill.storage import Write
 from feedmill.summaries import count
 
 TRACE = "chrome_tracing.json"
@@ -50,9 +52,7 @@ def _gather(plan: ServingPlan, done: list[DoneBundle]) -> _Loaded:
         if facts.problem:
             problems.append(bundle.folder + facts.problem)
         elif not is_exported(bundle):
-            loaded.warnings.append(
-                f"{bundle.name} is not exported, and so is left out. Run: msprof --export=on --output={bundle.folder}"
-            )
+            problems.append(f"{bundle.name} is not exported. Run: msprof --export=on --output={bundle.folder}")
         elif rows.read and (twin := longest_copies[facts.host, *facts.first_row]) != bundle.name:
             loaded.warnings.append(f"{bundle.name} is a copy of {twin}, and so is left out.")
             loaded.rows += Rows(read=rows.read, dropped={"copied_profile": rows.read})
@@ -61,6 +61,8 @@ def _gather(plan: ServingPlan, done: list[DoneBundle]) -> _Loaded:
             loaded.with_traces += [receipt] if TRACES_ROLE in receipt.files else []
             loaded.warnings += [f"{bundle.name} has {note}." for note in receipt.tally.notes]
             loaded.rows += rows
+            if DAMAGED_WAL in receipt.tally.notes and not plan.config.skip_unreadable:
+                problems.append(f"{bundle.folder} has {DAMAGED_WAL}. Copy it again.")
     if problems and not plan.config.skip_unreadable:
         raise InputError(f"{name_some(problems, 5, ' ')} To go on without, set skip_unreadable=true.")
     loaded.warnings += [f"Skipped: {problem}" for problem in problems]
@@ -107,7 +109,7 @@ def _files(
         ready = (plan.profiles.stage.read_bytes(receipt, TRACES_ROLE) for receipt in loaded.with_traces)
         trace_key = key_of(key, config.request, config.from_ms, config.to_ms)
         files[TRACE] = NewFile(trace_key, partial(write_timeline, events, samples, ready, config))
-    writers = {
+    writers: dict[str, Callable[[Write], Counts | None]] = {
         "events.parquet": partial(write_events, events),
         "batch.csv": partial(write_batches, events, samples),
         "forward.csv": partial(write_forwards, events),
@@ -144,6 +146,7 @@ def merge_profiles(plan: ServingPlan, done: list[DoneBundle], publisher: Publish
         slower=find_slowdowns(baseline, figures) if baseline else [],
         **of_this_run,
     )
-    result = publisher.publish_files(_files(plan, files_key, loaded, events, requests, samples), report, config)
+    files = _files(plan, files_key, loaded, events, requests, samples)
+    result = publisher.publish_files(files, report, config, {"events": loaded.rows.written})
     plan.profiles.finish(done, config.keep_subsets)
     return result

@@ -8,6 +8,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from feedmill import progress
@@ -15,7 +16,7 @@ from feedmill.errors import MissingFileError
 from feedmill.hashing import Hasher
 from feedmill.storage import local
 from feedmill.storage.base import Backend, FileInfo, Listing, Ticket
-from feedmill.storage.paths import absolute, is_local, is_s3, join, name, parent, real, starting_from
+from feedmill.storage.paths import absolute, is_local, is_s3, join, lies_in, name, parent, real, starting_from
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -28,6 +29,7 @@ __all__ = [
     "is_local",
     "is_s3",
     "join",
+    "lies_in",
     "name",
     "parent",
     "real",
@@ -81,6 +83,11 @@ def stat_many(uris: Iterable[str]) -> dict[str, FileInfo]:
     return found
 
 
+def identity(file: FileInfo) -> str:
+    """Equal for all names of one file, be they symbolic or hard links."""
+    return file.version if is_local(file.uri) else file.uri
+
+
 def list_folder(uri: str) -> Listing:
     """A folder's direct entries, by code point. An absent folder is empty."""
     with backend(uri) as store:
@@ -121,6 +128,10 @@ def read_blocks(uri: str, start: int = 0, end: int | None = None) -> Iterator[by
         file.seek(start)
         while block := file.read(BLOCK_BYTES if end is None else min(BLOCK_BYTES, end - file.tell())):
             yield block
+
+
+def read_start(uri: str, size_bytes: int) -> bytes:
+    return b"".join(read_blocks(uri, 0, size_bytes))
 
 
 def read_once(uri: str) -> Iterator[bytes]:
@@ -197,6 +208,21 @@ def commit(uri: str, scratch: str, ticket: Ticket) -> None:
         store.commit(uri, scratch, ticket)
 
 
+def has_upload(uri: str, ticket: Ticket) -> bool:
+    """Whether S3 still holds this upload, which awaits its commit."""
+    from feedmill.storage import s3
+
+    with backend(uri):
+        return s3.has_upload(uri, ticket)
+
+
+def sync_folders_of(uris: Iterable[str]) -> None:
+    """Make it survive a power cut that these local files have come or gone."""
+    for folder in filter(is_local, set(map(parent, uris))):
+        with backend(folder):
+            local.sync_folder(folder)
+
+
 @contextmanager
 def create(uri: str, hasher: Hasher | None = None, scratch_folder: str | None = None) -> Iterator[Writer]:
     """Write a file that appears whole or not at all."""
@@ -206,6 +232,7 @@ def create(uri: str, hasher: Hasher | None = None, scratch_folder: str | None = 
     try:
         yield writer
         commit(uri, scratch, writer.finish())
+        sync_folders_of([uri] if scratch_folder else [])
     except BaseException:
         writer.abort()
         raise
@@ -232,7 +259,7 @@ def abandon_uploads(prefix: str, exact: bool = False) -> None:
 def link(source: str, target: str) -> bool:
     """Give a local file a second name, if its disk can."""
     try:
-        os.makedirs(parent(target), exist_ok=True)
+        local.make_folder(Path(parent(target)))
         os.link(source, target)
     except OSError:
         return False
@@ -265,6 +292,7 @@ def move(source: str, target: str) -> None:
     """Of a file that nobody reads, on one storage."""
     if not is_s3(source):
         rename(source, target)
+        sync_folders_of([target])
     elif info := stat(source):
         commit(target, target, join_on_server(target, [info], source))
         remove(source)

@@ -8,7 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from feedmill.errors import FeedmillError, InputError, MissingFileError, NotReadyError, TransientStorageError
+from feedmill.errors import (
+    FeedmillError,
+    MissingFileError,
+    NotReadyError,
+    StorageError,
+    TransientStorageError,
+)
 from feedmill.storage.base import FileInfo, Listing, Ticket
 
 SECOND_NS = 10**9
@@ -25,7 +31,7 @@ def explain(uri: str, error: OSError) -> FeedmillError:
         return NotReadyError(f"{uri}: the disk is full. Free some space and run again.")
     if error.errno in TRANSIENT_ERRNOS:
         return TransientStorageError(f"{uri}: {error.strerror}. Check the disk and run again.")
-    return InputError(f"{uri}: {error.strerror or error}. Check the path and its permissions.")
+    return StorageError(f"{uri}: {error.strerror or error}. Check the path and its permissions.")
 
 
 def _describe(path: str, status: os.stat_result) -> FileInfo:
@@ -46,9 +52,31 @@ def release_cache(file: BinaryIO, moved_bytes: int) -> None:
         os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
 
+def sync_folder(path: str | Path) -> None:
+    """Make the names in a folder survive a power cut."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except (FileNotFoundError, PermissionError):
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync_folder(path.parent)
+
+
 class LocalUpload:
     def __init__(self, scratch: Path, durable: bool) -> None:
-        scratch.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(scratch.parent)
         self._scratch, self._durable = scratch, durable
         self._file = scratch.open("wb")
 
@@ -100,7 +128,7 @@ class LocalBackend:
         return LocalUpload(Path(scratch), durable)
 
     def commit(self, uri: str, scratch: str, ticket: Ticket) -> None:
-        Path(uri).parent.mkdir(parents=True, exist_ok=True)
+        make_folder(Path(uri).parent)
         os.replace(scratch, uri)
 
     def abandon_uploads(self, prefix: str, exact: bool) -> None:

@@ -13,7 +13,7 @@ import botocore.exceptions as boto
 from s3fs import S3FileSystem
 from s3fs.core import S3_RETRYABLE_ERRORS
 
-from feedmill.errors import FeedmillError, InputError, MissingFileError, TransientStorageError, first_line
+from feedmill.errors import FeedmillError, MissingFileError, StorageError, TransientStorageError, first_line
 from feedmill.storage.base import FileInfo, Listing, Ticket
 
 if TYPE_CHECKING:
@@ -66,18 +66,18 @@ def http_status(error: BaseException) -> int:
 def explain(uri: str, error: BaseException) -> FeedmillError:
     status, code = http_status(error), _response(error).get("Error", {}).get("Code")
     if code == "NoSuchBucket":
-        return InputError(f"{uri}: there is no such bucket. Check its name, and AWS_ENDPOINT_URL.")
+        return StorageError(f"{uri}: there is no such bucket. Check its name, and AWS_ENDPOINT_URL.")
     if isinstance(error, FileNotFoundError):
         return MissingFileError(f"{uri}: no such object. Check the path.")
     if status in (401, 403) or isinstance(error, PermissionError | boto.NoCredentialsError):
-        return InputError(
+        return StorageError(
             f"{uri}: access is refused ({first_line(error)}). "
             "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and the bucket's policy."
         )
     is_busy = status in (408, 429, 500, 502, 503, 504) or code == "RequestTimeout"
     if is_busy or (not status and isinstance(error, TRANSIENT_ERRORS)):
         return TransientStorageError(f"{uri}: storage is unreachable ({first_line(error)}). Try again later.")
-    return InputError(f"{uri}: storage refused the request ({first_line(error)}). Check the path.")
+    return StorageError(f"{uri}: storage refused the request ({first_line(error)}). Check the path.")
 
 
 def _describe(uri: str, size_bytes: int, entry: dict[str, Any]) -> FileInfo:
@@ -86,6 +86,16 @@ def _describe(uri: str, size_bytes: int, entry: dict[str, Any]) -> FileInfo:
 
 def read_range(file: FileInfo, start: int, end: int) -> bytes:
     return cast(bytes, _filesystem().cat_file(file.uri, start=start, end=end))
+
+
+def has_upload(uri: str, ticket: Ticket) -> bool:
+    try:
+        call("list_parts", uri, UploadId=ticket[0], MaxParts=1)
+    except FileNotFoundError:
+        return False
+    except PermissionError:  # then only completing it can tell
+        pass
+    return True
 
 
 class S3Reader(io.RawIOBase):

@@ -48,7 +48,7 @@ class DeviceMatcher:
         if log.counts.records and log.counts.bad_magic == log.counts.records:
             raise InputError(f"{reader.bundle.folder}: its slices hold no task log record. Copy them again.")
         with files.scratch_folder() as folder:
-            write_database(log, path := storage.join(folder, DATABASE))
+            stored = write_database(log, path := storage.join(folder, DATABASE))
             for block in storage.read_once(path):
                 files[DATABASE].write(block)
         facts, lines = gather_facts(log), make_lines(log)
@@ -60,6 +60,5 @@ class DeviceMatcher:
         files.put(FACTS_ROLE, facts.model_dump_json().encode())
         dropped = {"unmatched": facts.unmatched} | facts.counts.model_dump(include={"other_records", "bad_magic"})
         rows = Rows(read=facts.counts.records, written=2 * sum(facts.pairs.values()), dropped=add_counts([dropped]))
-        return Tally(
-            rows=rows, notes=[*_notes(reader), *log.host.notes, *["its slices hold no whole record"] * (not rows.read)]
-        )
+        notes = [*_notes(reader), *log.host.notes, *["its slices hold no whole record"] * (not rows.read)]
+        return Tally(rows=rows, holds={DATABASE: stored}, notes=notes)

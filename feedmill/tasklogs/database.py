@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedmill import progress
+from feedmill.manifest import Counts
 from feedmill.numeric import Array
 from feedmill.rendering import batches
 from feedmill.tasklogs import platforms
@@ -16,6 +17,7 @@ from feedmill.tasklogs.pairing import Log, Matched
 from feedmill.tasklogs.slices import Columns, join_columns
 
 UNMATCHED_COLUMNS = ("record_index", "table_name", "side", "stream_id", "task_id", "time")
+PAIRED, UNMATCHED = "paired records", "unmatched records"
 TEXT_COLUMNS = {"task_type", "subtask_type", "ffts_type", "fusion_task_type", "table_name", "side"}
 # A statement for each row would take twice as long. Old builds of SQLite take at most 999 values in one.
 ROWS_A_STATEMENT = 64
@@ -80,11 +82,15 @@ def _as_os_errors() -> Iterator[None]:
         raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error)) from error
 
 
-def write_database(log: Log, path: str) -> None:
-    """To a local scratch file, which need not survive a crash."""
+def write_database(log: Log, path: str) -> Counts:
+    """To a local scratch file, which need not survive a crash. Gives the records that the database then holds."""
     with _as_os_errors(), closing(sqlite3.connect(path)) as database:
         database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN")
         for name, table in log.tables.items():
             _write_table(database, name, table.kind.columns, (_rows(log, table, part) for part in batches(len(table))))
         _write_table(database, "Unmatched", UNMATCHED_COLUMNS, _unmatched(log))
         database.commit()
+        *pairs, unmatched = (
+            database.execute(f"SELECT max(rowid) FROM {name}").fetchone()[0] or 0 for name in (*log.tables, "Unmatched")
+        )
+    return {PAIRED: 2 * sum(pairs), UNMATCHED: unmatched}

@@ -16,6 +16,7 @@ from feedmill.rendering import decimals, write_csv
 from feedmill.storage import Write
 from feedmill.summaries import count
 from feedmill.tasklogs import build, kernels
+from feedmill.tasklogs.database import PAIRED, UNMATCHED
 from feedmill.tasklogs.facts import DeviceFacts
 from feedmill.tasklogs.lines import title_of
 from feedmill.tasklogs.plan import TasklogsPlan
@@ -73,7 +74,7 @@ def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publ
     with_tasks = [item.receipt for item in done if build.DURATIONS_ROLE in item.receipt.files]
     by_kernel = kernels.summarize(stage.read_bytes(receipt, build.DURATIONS_ROLE) for receipt in with_tasks)
     files = {
-        f"{item.bundle.name}/{role}": NewFile.copy_of(stage, item.receipt, role)
+        f"{item.bundle.name}/{role}": NewFile.copy_of(stage, item.receipt, role, item.receipt.tally.holds.get(role))
         for item in done
         for role in (build.DATABASE, build.TASK_TIMES, build.TIMELINE, build.SUSPECTS)
         if role in item.receipt.files
@@ -92,6 +93,7 @@ def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publ
         kernels=by_kernel[:REPORTED_KERNELS],
         **plan.devices.report_fields(done),
     )
-    result = publisher.publish_files(files, report, config)
+    owed = {PAIRED: report.rows.written, UNMATCHED: report.rows.dropped.get("unmatched", 0)}
+    result = publisher.publish_files(files, report, config, owed)
     plan.devices.finish(done, config.keep_subsets)
     return result

@@ -28,7 +28,7 @@ def publish(root, files):
         )
 
     with Publisher(Output.at_prefix(f"{root}/c"), "test") as publisher:
-        return publisher.publish(write)
+        return publisher.publish(write, {})
 
 
 def visible(root):

@@ -329,13 +329,16 @@ def test_parts_are_joined_for_a_template_that_takes_only_text():
     assert (trained(), report.rows.dropped) == ([[f"one\ntwo{END}"]], {"not_text": 1})
 
 
-def test_what_a_template_leaves_out_is_counted_and_equal_sides_are_dropped():
+def test_what_a_template_leaves_out_is_dropped_unless_allowed_and_equal_sides_are_dropped():
     forgetful = WITH_TOOLS.replace("m.content", "m.content.split('</think>')[-1]")
-    report = run([chat("q", "<think>hmm</think>a"), chat("q", "<think>hmm</think>a", "q", "a")], forgetful)
+    chats = [chat("q", "<think>hmm</think>a"), chat("q", "<think>hmm</think>a", "q", "a")]
+    assert run(chats, forgetful, allow_left_out="system").rows.dropped == {"text_left_out": 1}
+    assert "allow_left_out=[thoughts]" in read_rejects()[0]["detail"]
+    report = run(chats, forgetful, allow_left_out="thoughts")
     assert report.counts == {"samples_with_text_left_out": 1}
-    assert "leaves out" in report.warnings[-1]
+    assert "leaves out" in report.warnings[0]
     pairs = [{"prompt": "q", "chosen": "<think>hmm</think>a", "rejected": other} for other in ("a", "b")]
-    assert run(pairs, forgetful).rows.dropped == {"same_sides": 1}
+    assert run(pairs, forgetful, allow_left_out="thoughts").rows.dropped == {"same_sides": 1}
 
 
 def test_eos_is_trained_after_another_closing_token():
@@ -343,17 +346,11 @@ def test_eos_is_trained_after_another_closing_token():
     assert trained() == [[f"b<|endoftext|>{END}", f"d<|endoftext|>{END}"]]
 
 
-def test_a_variable_that_the_template_lacks_is_named():
-    assert (
-        "no variable enable_thinkng"
-        in run([chat("q", "a")], chat_template_kwargs={"enable_thinkng": False}).warnings[-1]
-    )
-
-
-@pytest.mark.parametrize("value", [5, {"from": ["human"], "value": ["q"]}])
-def test_a_conversation_that_is_no_list_is_malformed(value):
-    with pytest.raises(InputError, match="not a list of messages"):
-        run([{"conversations": value}])
+def test_a_variable_that_the_template_lacks_is_refused_if_it_has_a_like_one():
+    chats, template = [chat("q", "a")], "{% if enable_thinking %}{% endif %}" + WITH_TOOLS
+    with pytest.raises(ConfigError, match=r"no variable enable_thinkng\. Did you mean enable_thinking"):
+        run(chats, template, chat_template_kwargs={"enable_thinkng": False})
+    assert "no variable enable_thinking" in run(chats, chat_template_kwargs={"enable_thinking": False}).warnings[-1]
 
 
 def test_a_tool_calls_null_content_is_empty_for_a_template_that_needs_text():

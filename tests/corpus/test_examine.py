@@ -121,7 +121,7 @@ def test_preview_marks_trained_tokens_names_drops_and_writes_nothing():
 
 def test_inspect_marks_trained_tokens_with_the_templates_new_ids():
     put("in.jsonl", ROWS)
-    tokenize(**SFT | {"prompt_type": "qwen"})
+    tokenize(**SFT | {"prompt_type": "qwen", "allow_new_tokens": True})
     assert "  | ⟦Hello<|im_end|>⟧" in cli("inspect", "out/c").out.splitlines()
 
 
@@ -184,10 +184,3 @@ def test_preview_warns_of_what_would_fail_a_run():
     warnings = cli("preview", *(f"{key}={value}" for key, value in keys.items())).err
     assert 'None of these rows has the field "ctx"' in warnings
     assert "A run fails on a malformed row" in warnings
-
-
-def test_a_system_field_that_map_keys_does_not_mention_is_warned_of():
-    put("in.jsonl", [ROWS[0], ROWS[0] | {"system": "Be brief.", "history": []}])
-    assert [text[:30] for text in tokenize(**SFT).warnings] == ['The field "system" is not used']
-    for name in ("system", ""):
-        assert tokenize(**SFT, map_keys={"system": name}, output_prefix=f"out{name}/d").warnings == []

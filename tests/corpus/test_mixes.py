@@ -122,7 +122,7 @@ def test_a_changed_damaged_or_removed_file_costs_only_its_part():
     third = mix(merge=False)
     assert third.subsets.model_dump() == {"total": 5, "reused": 4}
     assert {f"c_parts/{name}" for name in os.listdir("out/c_parts")} == {"c_parts/theirs.bin"} | {
-        file.path for file in third.outputs if "/" in file.path
+        file.path for file in second.outputs + third.outputs if "/" in file.path
     }
 
 

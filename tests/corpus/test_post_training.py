@@ -50,7 +50,7 @@ def row(question="q", answer="a", **more):
 
 @pytest.mark.parametrize("name", BUILT_IN.split())
 def test_every_built_in_template_trains_the_answer_and_not_the_question(name):
-    run([row("Ping", "Pong")], prompt_type=f" {name} ", tokenizer=SMOL)
+    run([row("Ping", "Pong")], prompt_type=f" {name} ", tokenizer=SMOL, allow_new_tokens=True)
     ((ids,), (labels,)) = read_key("input_ids"), read_key("labels")
     answer = ids_of("Pong", SMOL)
     assert [label for label in labels if label != -100][: len(answer)] == answer
@@ -126,7 +126,7 @@ def test_a_bad_template_is_refused(template, message):
 
 
 def test_a_new_stop_word_is_announced_and_padding_is_the_eos_as_loaded():
-    report = run([row()], prompt_type="qwen", pack=True, seq_length=80)
+    report = run([row()], prompt_type="qwen", pack=True, seq_length=80, allow_new_tokens=True)
     (ids,) = read_key("input_ids")
     assert report.tokenizer.added_tokens == {"<|im_end|>": 50257}
     assert "gets the new id 50257" in report.warnings[0]
@@ -300,6 +300,8 @@ def test_keys_line_up_and_every_row_is_accounted_for_at_any_subset_size(seed, mo
         "prompt_type": rng.choice(["qwen", "qwen3", "gemma", "llama2", "empty"]),
         "map_keys": {"history": "history", "system": "system"},
         "seq_length": 200,
+        "max_dropped": 1,
+        "allow_new_tokens": True,
         "on_too_long": "truncate" if seed % 2 and handler != R1 else "drop",
     }
     report, files = run(rows, handler, **settings), dataset_files()

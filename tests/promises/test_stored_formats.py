@@ -28,7 +28,9 @@ def stored(request):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_a_manifest_and_its_files(stored, job):
-    assert cli("verify", stored / job).status == 0
+    # The samples have been moved, and a blend's paths are absolute.
+    problems = cli("verify", stored / job, "--json").json["problems"]
+    assert [text.startswith("The blend in") for text in problems] == [True, True] * (job == "parts")
     assert cli("inspect", stored / job, "--samples", 0).status == 0
 
 

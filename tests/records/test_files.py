@@ -131,7 +131,7 @@ def test_an_earlier_day_is_written_again_when_its_ids_change():
 
 def test_nothing_that_is_not_ours_is_removed_not_even_inputs_in_the_output(root):
     theirs = [put(f"{root}/notes.txt", b"mine"), put(f"{root}/test/notes.txt", b"mine"), day(f"{root}/train/a", 0, 6)]
-    records(COLUMNS, train=f"{root}/train", test=theirs[2], output=root, rows_per_file=2)
+    records(COLUMNS, train=f"{root}/train", test=day(f"{root}/test/b", 6, 9), output=root, rows_per_file=2)
     records(COLUMNS, train=f"{root}/train", output=root)
     assert list(record_files(root)) == ["train/a.tfrecord"]
     assert all(map(storage.stat, theirs))

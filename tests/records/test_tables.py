@@ -211,7 +211,7 @@ def test_a_table_is_not_read_just_to_cut_it(bucket, s3):
     cuts, fetched = [], []
     for follows_quotes in (False, True):
         s3.reset()
-        cuts.append(cut_rows(storage.stat(uri), recipe, 7_000_500, follows_quotes))
+        cuts.append(cut_rows(storage.stat(uri), recipe, 7_000_500, False, follows_quotes))
         fetched.append(s3.fetched_bytes())
     assert cuts[0] == cuts[1]
     assert [subset.start for subset in cuts[0]] == [0, 7_001_000, 14_001_000]
@@ -316,7 +316,7 @@ def test_splitting_by_runs_gives_the_cells_of_a_csv_parser_however_the_runs_lie(
     assert split_columns(block + b"," * width + b"\n" + b"," * (width - 2) + b"\n", ",", runs, wanted, True) is None
 
 
-@pytest.mark.parametrize("title", ["Report,,", "sep=,"])
+@pytest.mark.parametrize("title", ["Report,,", "Report"])
 def test_a_header_below_a_title_is_never_taken_for_a_row(title):
     table("train.csv", title, "label,b,a", "1,x,y")
     with pytest.raises(InputError, match="its header is on line 2"):

@@ -30,7 +30,9 @@ def test_rows_that_lie_only_in_the_wal_are_read_and_the_input_stays_as_it_is():
     serving()
     assert (column("request", "http_rid"), snapshot()) == (["a", "b"], before)
     os.truncate(wal := "in/ms_service_a-1.db-wal", os.path.getsize(wal) - 100)
-    assert "-wal file that is cut short" in serving().warnings[0]
+    with pytest.raises(InputError, match=r"-wal file that is cut short.*skip_unreadable"):
+        serving()
+    assert "-wal file that is cut short" in serving(skip_unreadable=True).warnings[0]
     os.remove("in/ms_service_a-1.db")
     with pytest.raises(InputError, match=r"db-wal has no database beside it"):
         serving()
@@ -156,7 +158,9 @@ def test_a_folder_that_is_not_exported_is_reported_and_one_with_traces_alone_add
     for number in (2, 3):
         for export in "ab":
             put(f"in/PROF_{number}/output/msprof_{export}.json", json.dumps(ready).encode("utf-8-sig"))
-    assert serving().warnings[0].startswith("PROF_1 is not exported")
+    with pytest.raises(InputError, match=r"PROF_1 is not exported.*skip_unreadable"):
+        serving()
+    assert "PROF_1 is not exported" in serving(skip_unreadable=True).warnings[0]
     added = [each for each in trace("sM") if each["pid"] != 1]
     assert [(each["id"], each["ts"]) for each in added] == [("7_0", "1.5"), ("7_1", "1.5")]
     assert added[0]["pid"] != added[1]["pid"]

@@ -3,8 +3,10 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
+from difflib import get_close_matches
 from itertools import pairwise
 from typing import Any
 
@@ -28,9 +30,9 @@ QUOTED_ARGUMENTS, LOST_TEXT = "samples_with_quoted_tool_arguments", "samples_wit
 WARNINGS = {
     QUOTED_ARGUMENTS: "Tool call arguments that are JSON text were quoted once more by the chat template, which "
     "expects objects. Set parse_tool_arguments=true.",
-    LOST_TEXT: "The chat template leaves out or changes a message, the tools or the last answer's thought. "
-    "See which with feedmill preview; to train on it, name another template in chat_template_path.",
+    LOST_TEXT: "The chat template leaves out text, as allow_left_out allows.",
 }
+LIKELY_VARIABLE = 0.65  # as `thinking` is for `enable_thinking`
 SAME_SIDES = Reject("same_sides", "both sides give the same tokens")
 
 
@@ -58,21 +60,25 @@ def _load_templates(config: TokenizeConfig, tokenizer: TokenizerSpec) -> dict[st
     return tokenizer.chat_templates
 
 
-def _loses_text(chat: Chat, text: str) -> bool:
+def _texts_by_kind(chat: Chat) -> Iterator[tuple[str, str]]:
     """Thoughts before the last message do not count: templates remove them on purpose."""
-    wanted = [
-        str(tool.get("function", tool).get("name", ""))
-        for tool in chat.tools or []
-        if isinstance(tool.get("function", tool), dict)
-    ]
+    for function in (tool.get("function", tool) for tool in chat.tools or []):
+        yield from [("tools", str(function.get("name", "")))] if isinstance(function, dict) else ()
     for message in chat.messages:
-        for part in text_parts(message):
-            pieces = re.split("</?think>", part)
-            wanted += pieces if message is chat.messages[-1] or message["role"] != "assistant" else pieces[-1:]
+        kind = "system" if message["role"] in ("system", "developer") else "a message"
+        for *thoughts, rest in (re.split("</?think>", part) for part in text_parts(message)):
+            if message["role"] != "assistant" or message is chat.messages[-1]:
+                yield from (("thoughts" if message["role"] == "assistant" else kind, each) for each in thoughts)
+            yield kind, rest
+
+
+def _left_out(chat: Chat, text: str) -> set[str]:
     # A template may write a tool's result as JSON.
-    return any(
-        each not in text and json.dumps(each, ensure_ascii=False)[1:-1] not in text for each in map(str.strip, wanted)
-    )
+    return {
+        kind
+        for kind, each in _texts_by_kind(chat)
+        if each.strip() not in text and json.dumps(each.strip(), ensure_ascii=False)[1:-1] not in text
+    }
 
 
 def _trained_by_offsets(rendered: Rendered, encoder: Encoder) -> Flags:
@@ -104,6 +110,13 @@ class Chats(SampleHandler):
         self.fields = self._reader.fields
         variables = tokenizer.special_tokens | (config.chat_template_kwargs or {})
         self._render = Renderer(_load_templates(config, tokenizer), variables)
+        words = set(re.findall(r"\w+", " ".join(self._render.templates.values())))
+        self._unknown_variables = [name for name in config.chat_template_kwargs or {} if name not in words]
+        for name in self._unknown_variables:
+            for likely in get_close_matches(name, words, 1, LIKELY_VARIABLE):
+                raise ConfigError(
+                    f"The chat template has no variable {name}. Did you mean {likely}? Correct chat_template_kwargs."
+                )
         self._special_tokens = tokenizer.control_tokens
         self._shapes = {
             name: self._shape_of(name) for name in ("default", "tool_use") if name in self._render.templates
@@ -133,9 +146,7 @@ class Chats(SampleHandler):
                 "The chat template writes today's date, so each day gives other bytes and reuses nothing. "
                 "If it takes date_string, fix that in chat_template_kwargs."
             )
-        templates = " ".join(self._render.templates.values())
-        if unused := [name for name in self._config.chat_template_kwargs or {} if name not in templates]:
-            warnings.append(f"The chat template has no variable {unused[0]}. Check chat_template_kwargs.")
+        warnings += [f"The chat template has no variable {name}, nor one like it." for name in self._unknown_variables]
         return warnings + [
             f"{text} (Samples: {counts[name]:,}.)" for name, text in WARNINGS.items() if counts.get(name)
         ]
@@ -172,7 +183,7 @@ class Chats(SampleHandler):
             ]
             chat = replace(chat, messages=joined)
         text, spans = find_spans(chat, answers, self._render, shape)
-        remarks = {LOST_TEXT} if _loses_text(chat, text) else set()
+        remarks = {LOST_TEXT} if (left_out := _left_out(chat, text)) else set()
         for at, (start, end) in zip(answers, spans, strict=True):
             functions = called_functions(messages[at])
             for name, calls in Counter(function["name"] for function in functions).items():
@@ -181,6 +192,11 @@ class Chats(SampleHandler):
             for arguments in (function.get("arguments") for function in functions):
                 if isinstance(arguments, str) and json.dumps(arguments, ensure_ascii=False) in text[start:end]:
                     remarks.add(QUOTED_ARGUMENTS)
+        for kind in sorted(left_out.difference(self._config.allow_left_out)):
+            fix = (
+                "name another in chat_template_path" if kind == "a message" else f"allow_left_out=[{kind}] allows that"
+            )
+            raise RejectError("text_left_out", f"the chat template leaves out or changes {kind}; {fix}")
         return Rendered(text, spans, remarks)
 
     def _encode_side(self, chats: list[Rendered], key_start: str, encoder: Encoder, batch: Samples) -> None:

@@ -10,7 +10,9 @@ from feedmill.corpus.readers.rows import Fields, Record
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.rejects import Reject
 
-TOO_LONG = "too_long"
+TOO_LONG, UNMAPPED = "too_long", "unmapped_field"
+EMPTY_ROWS = "empty_rows"
+"""The count of records that are written although they hold no text."""
 
 
 def too_long(seq_length: int, tokens: int) -> Reject:

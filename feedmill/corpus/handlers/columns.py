@@ -4,6 +4,7 @@ import math
 from decimal import Decimal
 from typing import Any
 
+from feedmill.corpus.handlers.base import UNMAPPED
 from feedmill.corpus.handlers.templates import Turn
 from feedmill.corpus.readers.json_rows import describe_type
 from feedmill.corpus.readers.rows import Fields, Record, no_field
@@ -41,6 +42,9 @@ class Columns:
     def __init__(self, map_keys: dict[str, str | None] | None, roles: tuple[str, ...]) -> None:
         chosen = DEFAULT_COLUMNS | (map_keys or {})
         self._names = {role: name for role in roles if (name := chosen[role])}
+        # MindSpeed-RL reads these two only if asked to, and drops them without a word otherwise.
+        decided = {*(map_keys or {}), *self._names.values()}
+        self._unmapped = tuple(role for role in ("system", "history") if role not in decided)
 
     def fields(self, required: dict[str, str] | None = None) -> Fields:
         expected = {
@@ -48,7 +52,8 @@ class Columns:
             for role, name in self._names.items()
             if (role, name) != ("query", DEFAULT_COLUMNS["query"])
         }
-        return Fields(required or {}, tuple(self._names.values()), expected, as_written=True)
+        self._unmapped = tuple(role for role in self._unmapped if role not in (required or {}))
+        return Fields(required or {}, tuple(self._names.values()), expected, self._unmapped, as_written=True)
 
     def _text(self, record: Record, role: str) -> str | None:
         value = record.get(name) if (name := self._names.get(role, "")) else None
@@ -60,6 +65,11 @@ class Columns:
         return RejectError("no_answer", detail)
 
     def system(self, record: Record) -> str:
+        """Every handler asks for this once a record, so it is also where unmapped fields are noticed."""
+        for role in self._unmapped:
+            value = record.get(role)
+            if value and value != "[]" and value == value:  # NaN is how pandas writes null
+                raise RejectError(UNMAPPED, f'the field "{role}" is not used: set map_keys.{role}={role} to use it')
         return self._text(record, "system") or ""
 
     def question(self, record: Record) -> str:

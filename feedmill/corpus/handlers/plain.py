@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedmill.corpus.config import TokenizeConfig
-from feedmill.corpus.handlers.base import Encoded, Handler, too_long
+from feedmill.corpus.handlers.base import EMPTY_ROWS, Encoded, Handler, too_long
 from feedmill.corpus.handlers.sentences import SentenceSplitter
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers.json_rows import describe_type
@@ -81,6 +81,7 @@ class MegatronText(PlainText):
 
     def encode(self, samples: list[Sample], encoder: Encoder) -> Encoded:
         encoded = Encoded({})
+        encoded.counts[EMPTY_ROWS] = sum(not any(map(any, sample)) for sample in samples)
         for column, name in enumerate(self.datasets):
             documents = self._encode_key(samples, column, encoder)
             documents = documents.keep_sequences(documents.sequences.lengths > 0)

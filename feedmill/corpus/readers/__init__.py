@@ -4,16 +4,15 @@ import json
 import re
 from contextlib import suppress
 
+from feedmill.compressions import compression_of, extension_of, refuse_archive
 from feedmill.corpus.readers import json_rows, table_rows
 from feedmill.corpus.readers.rows import Fields, RowReader
 from feedmill.csv_files import QuoteTracker, cut_csv
 from feedmill.errors import InputError
-from feedmill.inputs import compression_of, extension_of
 from feedmill.rejects import NOT_UTF8
 from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, SubsetReader, cut_lines, cut_parquet, read_head, whole_file
+from feedmill.subsets import Subset, SubsetReader, cut_lines, cut_parquet, is_parquet, read_head, whole_file
 
-# In a folder with equally many files of two kinds, the earlier kind is read.
 FORMATS = {
     "jsonl": "jsonl",
     "ndjson": "jsonl",
@@ -24,7 +23,6 @@ FORMATS = {
     "tsv": "csv",
     "txt": "text",
 }
-NEVER_JSON_LINES = ("xz", "lz4", "zip", "7z", "tar", "tgz", "py")
 _ARRAY_START = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*[]{]")
 
 
@@ -41,14 +39,15 @@ def cut_file(
     file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unknown_is_jsonl: bool, trusts_names: bool
 ) -> list[Subset]:
     """`stated` is the user's `input_format`. With `trusts_names`, a `.jsonl` file is never taken for an array."""
+    refuse_archive(file.uri)
     kind = FORMATS.get(extension_of(file.uri), "jsonl" if unknown_is_jsonl else None) if stated == "auto" else stated
-    if kind is None or (stated == "auto" and extension_of(file.uri) in NEVER_JSON_LINES):
+    if kind is None or (stated == "auto" and extension_of(file.uri) == "py"):
         raise InputError(
-            f"{file.uri}: feedmill reads {', '.join(FORMATS)}, also as .gz, .zst or .bz2. "
+            f"{file.uri}: feedmill reads {', '.join(FORMATS)}, also if they are compressed. "
             "For another name, set input_format."
         )
     if kind == "parquet":
-        if compression_of(file.uri):
+        if compression_of(file.uri) and not is_parquet(file.uri):
             raise InputError(f"{file.uri}: Parquet is compressed inside, not as a whole. Decompress or rename it.")
         return cut_parquet(file, subset_bytes, {"format": kind, "unit": "row"})
     if kind == "arrow":

@@ -33,6 +33,8 @@ class Fields:
     optional: tuple[str, ...] = ()
     expected: dict[str, str] = field(default_factory=dict)
     """Optional fields that at least one record must have, each with its setting."""
+    watched: tuple[str, ...] = ()
+    """Fields that are not used, and read only to see whether they hold anything."""
     as_written: bool = False
     """Whether JSON numbers come as their text, and an empty CSV cell as null."""
     drops_nulls: bool = False
@@ -58,7 +60,7 @@ class Fields:
         for name in self.names:
             if columns.count(name) > 1:
                 raise InputError(f'{uri}: two columns are called "{name}". Rename one.')
-        return [name for name in self.names if name in columns]
+        return [name for name in (*self.names, *self.watched) if name in columns]
 
     def check(self, record: Record) -> Record | Reject:
         """For a record that was decoded leniently: bytes that are not UTF-8 have become lone surrogates."""

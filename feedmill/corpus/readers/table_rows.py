@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from feedmill import progress, storage
+from feedmill.compressions import compression_of
 from feedmill.corpus.readers.rows import Fields, Record, RowReader
-from feedmill.csv_files import DELIMITERS, could_be_several_rows, read_start, refuse_late_header
+from feedmill.csv_files import DELIMITERS, could_be_several_rows, read_start, refuse_late_header, split_delimiter_line
 from feedmill.errors import InputError
-from feedmill.inputs import compression_of
 from feedmill.rejects import EMPTY_ROW, MALFORMED, NOT_UTF8, Reject
 from feedmill.subsets import Subset, SubsetReader, line_in_file, unreadable_as
 
@@ -38,12 +38,15 @@ def _csv_reader(stream: BinaryIO, subset: Subset) -> Any:
 
 def find_csv_header(uri: str, fields: Fields) -> dict[str, Any]:
     """The delimiter is the one under which the header has the most of our fields. Their case may differ."""
-    text, ours = read_start(uri), {name.casefold(): name for name in fields.names}
-    rows = {each: csv.reader(io.StringIO(text, newline=""), delimiter=each) for each in DELIMITERS}
-    cells = {each: next(filter(None, rows[each]), []) for each in DELIMITERS}
-    found = {each: {name.strip(' "').casefold() for name in cells[each]} & ours.keys() for each in DELIMITERS}
+    (told, text), ours = (
+        split_delimiter_line(read_start(uri)),
+        {n.casefold(): n for n in (*fields.watched, *fields.names)},
+    )
+    rows = {each: csv.reader(io.StringIO(text, newline=""), delimiter=each) for each in told or DELIMITERS}
+    cells = {each: next(filter(None, rows[each]), []) for each in rows}
+    found = {each: {name.strip(' "').casefold() for name in cells[each]} & ours.keys() for each in rows}
     usual = "\t" if ".tsv" in storage.name(uri).lower() else ","
-    delimiter = max(DELIMITERS, key=lambda each: (len(found[each]), each == usual))
+    delimiter = max(rows, key=lambda each: (len(found[each]), each == usual))
     # A blank after each of the header's delimiters is part of them, and so of no text.
     has_blanks = len(cells[delimiter]) > 1 and all(name.startswith(" ") for name in cells[delimiter][1:])
     header = [name.strip().strip('"') if has_blanks else name.strip() for name in cells[delimiter]]
@@ -52,19 +55,19 @@ def find_csv_header(uri: str, fields: Fields) -> dict[str, Any]:
         if not found[delimiter]:
             refuse_late_header(uri, list(fields.required) or fields.names[:1])
         fields.columns_of(uri, header)
-    return {"header": header, "delimiter": delimiter, "has_blanks": has_blanks}
+    return {"header": header, "delimiter": delimiter, "has_blanks": has_blanks, "head_rows": 1 + bool(told)}
 
 
 def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
     header = subset.layout["header"]
     reader = _csv_reader(stream, subset)
     is_unsure = subset.layout["quotes"] == "unsure"
-    line, awaits_header = 1, subset.start == 0
+    line, head_rows = 1, 0 if subset.start else subset.layout["head_rows"]
     try:
         for cells in reader:
             if len(cells) == 1 < len(header) and not cells[0].strip():
                 cells = []
-            if cells and not awaits_header:
+            if cells and not head_rows:
                 record: Record | Reject
                 if is_unsure and could_be_several_rows(cells):
                     raise InputError(
@@ -80,7 +83,7 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
                     detail = f"{len(cells)} cells, but the header has {len(header)}"
                     record = Reject(MALFORMED, detail, "Put cells that hold the delimiter in double quotes")
                 yield line, record, sum(map(len, cells))
-            line, awaits_header = reader.line_num + 1, awaits_header and not cells
+            line, head_rows = reader.line_num + 1, max(0, head_rows - bool(cells))
     except csv.Error as error:
         raise InputError(
             f"{subset.file.uri}, line {line_in_file(subset, line)}: broken quoting ({error}). "

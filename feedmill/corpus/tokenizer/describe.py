@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from feedmill.corpus.tokenizer.description import Description
+from feedmill.corpus.tokenizer.files import as_folder
 from feedmill.corpus.tokenizer.shapes import probe_texts, shape_objection
 from feedmill.errors import ExitStatus, first_line
 
@@ -21,6 +22,33 @@ def load_with_transformers(folder: str, trust_remote_code: bool) -> Any:
 
     transformers.logging.set_verbosity_error()
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _watch_opened_files() -> set[str]:
+    """The paths that Python code opens from now on."""
+    opened: set[str] = set()
+    sys.addaudithook(lambda event, arguments: opened.add(str(arguments[0])) if event == "open" else None)
+    return opened
+
+
+def _own_files(folder: Path, auto: Any, opened: set[str], trust_remote_code: bool) -> list[str]:
+    """Its folder may hold anything else, such as credentials, which must not be copied to the work folder."""
+    ids = [auto(text)["input_ids"] for text in probe_texts([])]
+    # Native code opens a vocabulary unseen, but the class then names it.
+    named = {
+        "tokenizer.json",
+        *auto.vocab_files_names.values(),
+        *(Path(str(v)).name for v in auto.init_kwargs.values()),
+    }
+    paths = (
+        path for path in sorted(folder.rglob("*")) if path.is_file() and (str(path) in opened or path.name in named)
+    )
+    contents = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    with as_folder(contents) as copy:
+        alone = load_with_transformers(copy, trust_remote_code)
+        if [alone(text)["input_ids"] for text in probe_texts([])] != ids:
+            raise ValueError("it reads a file that its class does not name in vocab_files_names")
+    return list(contents)
 
 
 def _has_own_code(auto: Any) -> bool:
@@ -68,6 +96,7 @@ def _as_configured(ids: list[int], token_id: int | None, wanted: object) -> list
 
 def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Description, str]:
     """The description, and the pipeline as JSON if workers can do without transformers."""
+    opened = _watch_opened_files()
     auto = load_with_transformers(str(folder), trust_remote_code)
     file, config_file = folder / "tokenizer.json", folder / "tokenizer_config.json"
     uses_file = source == "file" and file.exists()
@@ -90,8 +119,12 @@ def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Descri
             **details,
         )
 
+    def run_by_transformers(objection: str | None) -> tuple[Description, str]:
+        own_files = _own_files(folder, auto, opened, trust_remote_code)
+        return description(vocabulary, objection=objection, own_files=own_files), ""
+
     if _has_own_code(auto):
-        return description(vocabulary, objection="its class has code of its own"), ""
+        return run_by_transformers("its class has code of its own")
     pipeline = _pipeline_from_file(file, auto) if uses_file else auto.backend_tokenizer.to_str()
     reference = Tokenizer.from_str(pipeline)
     reference.no_truncation()
@@ -101,7 +134,7 @@ def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Descri
     if written_out["model"].get("dropout"):
         raise ValueError("its BPE dropout gives other ids on every run; set dropout to null in tokenizer.json")
     if written_out["model"]["type"] == "Unigram" and not uses_file:
-        return description(vocabulary, objection=objection), ""
+        return run_by_transformers(objection)
 
     vocabulary = reference.get_vocab()
     prefix, suffix = _wrapping(reference)

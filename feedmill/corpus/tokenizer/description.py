@@ -28,6 +28,8 @@ class Description(Model):
     """Why the fast engine must not be used."""
     differs_on: str | None = None
     """A text for which the installed transformers gives other ids."""
+    own_files: list[str] = []
+    """If transformers must run it: the files in its folder that belong to it."""
 
 
 class TokenizerSpec(Description):
@@ -73,12 +75,15 @@ class TokenizerSpec(Description):
             )
         return self.special_ids["eos_token"]
 
+    def refuse_new_tokens(self) -> None:
+        for word, number in self.new_tokens.items():
+            raise ConfigError(
+                f"The template's stop word {word} is not in the vocabulary of {self.name}, and would get the new id "
+                f"{number}. Check prompt_type. If the model's embedding has that row, set allow_new_tokens=true."
+            )
+
     def warnings(self) -> list[str]:
-        warnings = [
-            f"The template's stop word {word} is not in the vocabulary of {self.name}, and gets the new id {number}. "
-            "Check that the template is this model's, and that its embedding has that row."
-            for word, number in self.new_tokens.items()
-        ]
+        warnings = [f"The template's stop word {word} gets the new id {at}." for word, at in self.new_tokens.items()]
         if self.differs_on is not None:
             warnings.append(
                 f"For some texts, such as {self.differs_on!r}, the installed transformers gives other ids than the "

@@ -9,6 +9,9 @@ from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import Engines
 from feedmill.errors import FeedmillError
 
+# The reference needs about 100 bytes a token, so of a longer text only the start is checked.
+MOST_CHECKED_CHARACTERS = 2**20
+
 
 class EngineMismatchError(FeedmillError):
     """The fast engine gave wrong ids, so all that it gave must be done again."""
@@ -40,10 +43,14 @@ class Encoder:
         is_chosen = np.random.default_rng([len(texts), len(bare.ids)]).random(len(texts)) < self._check_share
         is_chosen[0] |= self._check_first
         chosen = np.flatnonzero(is_chosen)
-        right = self._engines.reference.encode([texts[number] for number in chosen])
-        for number, ids, right_ids in zip(chosen, bare.take(chosen).to_lists(), right.to_lists(), strict=True):
-            if ids != right_ids:
-                raise EngineMismatchError(
-                    f"the fast engine gave wrong ids for the text that starts {texts[number][:80]!r}"
-                )
+        for number, start, end in zip(chosen, bare.starts[chosen], bare.ends[chosen], strict=True):
+            self._check(texts[number], bare.ids[start:end])
         self.counts.update(sampled_texts=len(chosen))
+
+    def _check(self, text: str, ids: Integers) -> None:
+        if len(text) > MOST_CHECKED_CHARACTERS:
+            assert self._engines.fast
+            text = text[:MOST_CHECKED_CHARACTERS]
+            ids = self._engines.fast.encode([text], self._engines.reference)[0].ids
+        if not np.array_equal(ids, self._engines.reference.encode([text]).ids):
+            raise EngineMismatchError(f"the fast engine gave wrong ids for the text that starts {text[:80]!r}")

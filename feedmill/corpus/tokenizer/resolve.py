@@ -1,6 +1,7 @@
 """Resolving a tokenizer once a run, so that all workers use the same one and none needs the hub."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -16,9 +17,10 @@ from feedmill.corpus.tokenizer.description import Description, TokenizerSpec
 from feedmill.corpus.tokenizer.shapes import installation_objection
 from feedmill.errors import ConfigError, ExitStatus, FeedmillError
 from feedmill.hashing import content_hasher, hash_blocks, key_of
+from feedmill.inputs import files_below
 from feedmill.manifest import library_versions
 
-DESCRIPTION_VERSION = 2
+DESCRIPTION_VERSION = 3
 PIPELINE_FILE = "pipeline.json"
 MISMATCH_FILE = "fast-engine-mismatch"
 
@@ -88,7 +90,7 @@ def resolve(
     contents = contents or files.fetch(name)
     head, _, pipeline = _describe(name, contents, source, trust_remote_code).partition(b"\n")
     description = Description.model_validate_json(head)
-    needed = {PIPELINE_FILE: pipeline} if pipeline else contents
+    needed = {PIPELINE_FILE: pipeline} if pipeline else {path: contents[path] for path in description.own_files}
     fingerprint = hash_files(needed)
     folder = storage.join(work_folder, "tokenizer", fingerprint[:32]) if work_folder else ""
     mismatch = (storage.read_if_present(storage.join(folder, MISMATCH_FILE)) or b"").decode() if folder else ""
@@ -124,6 +126,9 @@ def stored_pipelines(work_folder: str) -> Iterator[tuple[str, bytes]]:
 
 def remove_other_tokenizers(spec: TokenizerSpec) -> None:
     for folder in storage.list_folder(storage.parent(spec.folder)).folders:
-        if folder != spec.folder and len(storage.name(folder)) == len(storage.name(spec.folder)):
-            storage.remove(storage.join(folder, PIPELINE_FILE))
+        if folder != spec.folder and re.fullmatch("[0-9a-f]{32}", storage.name(folder)):
+            for file in files_below(folder):
+                if storage.name(file.uri) != MISMATCH_FILE:
+                    storage.remove(file.uri)
+            storage.remove_folder_if_empty(storage.join(folder, files.TEMPLATES_FOLDER))
             storage.remove_folder_if_empty(folder)

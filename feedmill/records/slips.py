@@ -1,0 +1,58 @@
+"""Input that can be read without an error, but would give wrong records."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+import pyarrow.compute as pc
+
+from feedmill.errors import InputError
+from feedmill.planning import Done
+from feedmill.records.chunks import StoredChunk
+from feedmill.records.recipe import Recipe
+from feedmill.subsets import Subset
+
+LIKELY_SEPARATORS = ",;|^\t "
+
+
+def refuse_leak(files: Iterable[tuple[str, str, str]]) -> None:
+    """Each of `files` is a split, a path and what identifies the file. Those of `train` come first."""
+    in_train: dict[str, str] = {}
+    for split, uri, identity in files:
+        if split == "train":
+            in_train[identity] = uri
+        elif twin := in_train.get(identity):
+            which = "is in both train and test" if twin == uri else f"in test has the same rows as {twin} in train"
+            raise InputError(
+                f"{uri} {which}. That is a leak: the model would be tested on what it has learned. Remove one."
+            )
+
+
+def refuse_missing_labels(subsets: list[Subset], tests: Collection[str]) -> None:
+    """Only the test tables may lack their labels, and then all of them."""
+    subsets = [subset for subset in subsets if subset.size_bytes]
+    is_test_labelled = any(subset.layout["has_labels"] for subset in subsets if subset.file.uri in tests)
+    for uri in (subset.file.uri for subset in subsets if not subset.layout["has_labels"]):
+        if uri not in tests or is_test_labelled:
+            others = "other test tables have" if uri in tests else "a table in train needs"
+            raise InputError(f"{uri} lacks the label, which {others}. Add that column, or leave the file out.")
+
+
+def check_separators(recipe: Recipe, done: list[Done], chunks: list[StoredChunk]) -> list[str]:
+    """The multi columns in which no cell has several values. One whose values look like lists is refused."""
+    with_several = {name for item in done for name in item.receipt.tally.fields_seen}
+    columns = recipe.categories.items()
+    single = [
+        name for name, each in columns if (each.length or 1) > 1 and not (name in with_several or each.may_be_single)
+    ]
+    holding = {name: Counter[str]() for name in single}
+    for chunk in chunks if single else ():
+        for name, table in zip(recipe.categories, chunk.read_keys(), strict=True):
+            for text in ("", *LIKELY_SEPARATORS) if name in holding else ():
+                holding[name][text] += pc.match_substring(table["key"], text).true_count
+    for name, times in holding.items():
+        for text in (text for text in LIKELY_SEPARATORS if 2 * times[text] > times[""]):
+            raise InputError(
+                f'No cell of column "{name}" holds its separator {recipe.columns[name].separator!r}, but most hold '
+                f"{text!r}, so whole lists would get ids. In the recipe, correct its separator or set may_be_single."
+            )
+    return single
