@@ -16,7 +16,7 @@ from feedmill.config import Model
 from feedmill.corpus.part_pruning import parts_named_in, remove_other_parts
 from feedmill.errors import BusyError, InputError
 from feedmill.inputs import walk
-from feedmill.latest import LATEST, LEDGER, Latest
+from feedmill.latest import LATEST, LEDGER, Latest, follow_latest
 from feedmill.manifest import FORMAT_VERSION, RelativePath, read_stored
 from feedmill.outputs import HIDDEN_FOLDER, Output
 from feedmill.plans.config import PARTS
@@ -91,13 +91,14 @@ class Nights:
     def check_history(self) -> None:
         """A head that is lost, or restored from too old a copy, would give out ids again."""
         fullest, uri = max(reversed(self._runs), key=lambda run: run.ids, default=None), self._uri(MAP_FILE)
-        if fullest and fullest.ids:
-            slots = FeatureMap.read(uri).layout.slots.values() if storage.stat(uri) else ()
-            if sum(slot.values for slot in slots) < fullest.ids:
-                raise InputError(
-                    f"{uri} is missing or out of date, so values would get new ids. "
-                    f"Copy {self._uri(fullest.folder, MAP_FILE)} there."
-                )
+        head, newer = FeatureMap.read(uri) if storage.stat(uri) else None, None
+        if fullest and fullest.ids > sum(slot.values for slot in (head.layout.slots.values() if head else ())):
+            newer = self._uri(fullest.folder, MAP_FILE)
+        # The ledger may have been lost or set back with it.
+        elif storage.stat(last := storage.join(follow_latest(self._uri(LATEST)), MAP_FILE)):
+            newer = None if head and head.contains(FeatureMap.read(last)) else last
+        if newer:
+            raise InputError(f"{uri} is missing or out of date, so values would get new ids. Copy {newer} there.")
 
     def begin(self, date: datetime.date, job: str, output: Output) -> Run:
         run = Run(folder=storage.name(output.folder), date=date, job=job, name=output.name, page_name=output.page_name)

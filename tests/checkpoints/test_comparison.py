@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from feedmill.checkpoints import open_checkpoint
+from feedmill.errors import ConfigError
 from support import cli
 from support.checkpoints import codes, diff, table_files, write_table
 from support.files import put
@@ -173,3 +174,11 @@ def test_keys_that_differ_only_in_their_last_bits_are_put_in_order():
     table = open_checkpoint("test")["t"]
     assert table.keys().tolist() == sorted(keys.tolist())
     assert table.lookup(keys).ravel().tolist() == list(range(len(keys)))
+
+
+def test_a_misspelt_tolerance_cannot_let_a_difference_match():
+    write_table("golden/sparse-model-1/users", [1], embedding=[[1.0]])
+    write_table("test/sparse-model-1/users", [1], embedding=[[1.25]])
+    with pytest.raises(ConfigError, match="called user,"):
+        diff(atol=0.5, tolerances={"user": {"atol": 0}})
+    assert diff(atol=0.5, tolerances={"user": {"atol": 1}})["warnings"] == ["unused_tolerance"]

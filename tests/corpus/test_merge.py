@@ -1,5 +1,6 @@
 import io
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -128,3 +129,75 @@ def test_an_earlier_merge_among_the_parts_is_neither_doubled_nor_lost():
         merge(input="in", output_prefix="in/all")
     merge(input="in")
     assert read_documents("out/all") == A + B
+
+
+def rename_dataset(old, new, how=os.rename):
+    for suffix in (".bin", ".idx"):
+        how(os.path.abspath(old + suffix), new + suffix)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: os.rename("in", "new"),
+        lambda: shutil.copytree("in", "new"),
+        lambda: os.symlink("in", "new"),
+        lambda: (os.rename("in", "new"), write_dataset("new/a", A + A), write_dataset("new/b", B + B)),
+        lambda: (os.rename("in", "new"), rename_dataset("new/a", "new/x"), rename_dataset("new/b", "new/y")),
+        lambda: (os.rename("in", "new"), rename_dataset("new/all", "new/z")),
+        lambda: (os.mkdir("new"), [rename_dataset(f"in/{name}", f"new/{name}2", os.symlink) for name in ("a", "all")]),
+    ],
+    ids=["moved", "copied", "linked", "moved and rebuilt", "parts renamed", "merge renamed", "files linked"],
+)
+def test_a_merge_beside_its_parts_is_refused_wherever_they_have_gone(change):
+    write_dataset("in/a", A), write_dataset("in/b", B), merge(input="in", output_prefix="in/all")
+    change()
+    with pytest.raises(ConfigError, match="would count twice"):
+        merge(input="new")
+
+
+def test_a_merge_of_merges_knows_their_parts():
+    write_dataset("in/a", A), write_dataset("more/b", B), merge(input=["in/a", "more/b"], output_prefix="gone/ab")
+    merge(input=["gone/ab", "more/b"], output_prefix="in/all"), shutil.rmtree("gone")
+    with pytest.raises(ConfigError, match="would count twice"):
+        merge(input="in")
+
+
+def test_daily_merges_of_one_path_can_be_merged():
+    for day, documents in enumerate([A, B]):
+        write_dataset("today/a", documents), merge(input="today", output_prefix=f"days/{day}")
+    merge(input="days")
+    assert read_documents("out/all") == A + B
+
+
+def test_a_link_does_not_let_a_merge_replace_its_input():
+    write_dataset("out/new", A), merge(input="out/new"), os.symlink("out", "current")
+    with pytest.raises(ConfigError, match="is an input"):
+        merge(input=["current/all", "current/new"])
+    merge(input="current")
+    assert read_documents("out/all") == A
+
+
+def test_a_moved_folder_is_merged_again_without_its_own_output():
+    write_dataset("in/a", A), merge(input="in", output_prefix="in/merged/all"), os.rename("in", "new")
+    write_dataset("new/b", B), merge(input="new", output_prefix="new/merged/all")
+    assert read_documents("new/merged/all") == A + B
+
+
+def test_datasets_in_subfolders_are_not_left_out():
+    write_dataset("in/1/a", A), write_dataset("in/2/b", B), write_dataset("in/_temporary/b", B), merge(input="in")
+    assert read_documents("out/all") == A + B
+    write_dataset("in/c", A)
+    with pytest.raises(InputError, match=r"in/\*\*"):
+        merge(input="in")
+    with pytest.raises(ConfigError, match="would count twice"):
+        merge(input=["in/**", "in/1"])
+    with pytest.raises(ConfigError, match="No key of merge_group_keys matches c"):
+        merge(input=["in/1/a", "in/c"], merge_group_keys="a")
+
+
+def test_the_parts_of_a_previous_blend_are_not_merged():
+    for text in "ab":
+        put("in.jsonl", [text]), tokenize(output_prefix="in/c", merge=False)
+    merge(input="in/c_parts")
+    assert read_texts("out/all") == ["b"]

@@ -6,6 +6,8 @@ import random
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 import pyarrow.parquet as pq
 import pytest
 
@@ -316,3 +318,25 @@ def test_keys_line_up_and_every_row_is_accounted_for_at_any_subset_size(seed, mo
     monkeypatch.setattr("feedmill.corpus.plan.FAST_ENGINE_FROM_MB", 0)
     assert run(rows, handler, subset_mb=0.003, workers=2, **settings).tokenizer.engine == "fastokens"
     assert dataset_files() == files
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet", "in.csv"])
+def test_an_unmapped_system_field_is_counted_in_all_rows_and_refused(name):
+    rows = [row() | {"system": "Be brief." * (number >= 150)} for number in range(650)]
+    writers = {"in.parquet": pyarrow.parquet.write_table, "in.csv": pyarrow.csv.write_csv}
+    writers[name](pyarrow.Table.from_pylist(rows), name) if name in writers else put(name, rows)
+    with pytest.raises(InputError, match=r"15[12]: the field .system. is not used: set map_keys\.system.*500 of 650"):
+        tokenize(handler_name=SFT, input=name)
+    for field in ("system", ""):
+        assert tokenize(handler_name=SFT, input=name, map_keys={"system": field}).rows.written == 650
+
+
+def test_an_unmapped_history_is_refused_unless_it_is_empty():
+    assert run([row() | {"history": [], "system": None}]).rows.written == 1
+    with pytest.raises(InputError, match=r"map_keys\.history"):
+        run([row(), row() | {"history": [["q", "a"]]}], map_keys={"system": ""})
+
+
+def test_a_stop_word_beyond_the_vocabulary_is_refused():
+    with pytest.raises(ConfigError, match=r"<\|im_end\|> is not in the vocabulary.*allow_new_tokens"):
+        run([row()], prompt_type="qwen")

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
+from feedmill import storage
 from feedmill.corpus.ragged import Ragged
 from feedmill.corpus.tokenizer import engines
 from feedmill.corpus.tokenizer.resolve import resolve
 from feedmill.corpus.tokenizer.shapes import LLAMA3_PATTERN, QWEN_PATTERN, shape_objection
 from feedmill.errors import ConfigError
+from feedmill.inputs import glob
 from support import CASES, cli
 from support.corpus import (
     BERT,
@@ -231,3 +233,34 @@ def test_a_folder_without_a_vocabulary_is_refused():
     put("half/config.json", Path(folder_of(GPT2), "config.json").read_bytes())
     with pytest.raises(ConfigError, match="cannot be loaded"):
         encode(["a"], tokenizer_model="half")
+
+
+def test_only_the_tokenizers_own_files_reach_the_work_folder(root):
+    shutil.copytree(folder_of(T5), "t5")
+    strangers = {
+        put(f"t5/{name}", b"{}").removeprefix("t5/") for name in ("service-account.json", "notes.txt", "train.py")
+    }
+    put(f"{root}/out/.feedmill/c/tokenizer/{'0' * 32}/service-account.json", b"{}")  # as an earlier release left it
+    put("in.jsonl", ["Hello there"])
+    report = tokenize(tokenizer_model="t5", tokenizer_source="transformers", output_prefix=f"{root}/out/c")
+    copied = {storage.name(file.uri) for file in glob(f"{root}/out/.feedmill/c/tokenizer/**")}
+    assert (report.tokenizer.engine, "tokenizer_config.json" in copied, copied & strangers) == (
+        "transformers",
+        True,
+        set(),
+    )
+    assert read_documents(f"{root}/out/c_text_document") == [[ids_of("Hello there", T5, special=True)]]
+
+
+def test_the_reference_checks_only_the_start_of_a_huge_first_text(monkeypatch):
+    """It would need about 100 bytes for each token."""
+    lengths, encode_parts = [], engines.PipelineReference._encode
+    monkeypatch.setattr(
+        engines.PipelineReference,
+        "_encode",
+        lambda self, texts: lengths.extend(map(len, texts)) or encode_parts(self, texts),
+    )
+    put("in.jsonl", ["word " * 10**6])
+    report = tokenize()
+    assert (report.tokenizer.sampled_texts, report.datasets[0].tokens) == (1, 10**6 + 1)
+    assert 10**5 < max(lengths) < 2 * 10**6

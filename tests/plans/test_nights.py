@@ -16,9 +16,11 @@ from feedmill.plans.nights import Nights
 from feedmill.plans.placeholders import fill
 from feedmill.records import publish
 from support import PROJECT, cli, settle
+from support.corpus import write_dataset
 from support.files import put
-from support.plans import CLICKS, ids, latest, write_day, write_plan
+from support.plans import CLICKS, ids, latest, run_nightly, write_day, write_plan
 from support.records import records
+from support.serving import call, profile, serving
 
 DAY = datetime.date(2026, 3, 1)
 
@@ -232,3 +234,31 @@ def test_a_newer_latest_file_is_refused_by_name():
 
 def test_a_plan_knows_every_job():
     assert set(Plan.model_json_schema()["$defs"]["PlannedJob"]["properties"]["job"]["enum"]) == set(JOBS)
+
+
+def test_keep_prunes_a_tokenize_that_hands_over_to_merge():
+    write_dataset("in/a_labels", [[[1]]])
+    plan = write_plan(
+        keep=1, jobs={"all": {"job": "tokenize", "config": {"input": "in", "merge_group_keys": "labels"}}}
+    )
+    run_nightly(plan, 1)
+    assert (run_nightly(plan, 2)["all"].warnings, nights("all")) == ([], ["2026-03-02"])
+
+
+def test_the_first_night_runs_without_its_baseline():
+    profile(call("a"))
+    plan = write_plan(jobs={"times": {"job": "serving", "config": {"input": "in", "baseline": "out/times/latest"}}})
+    manifests = (Path(run_nightly(plan, day)["times"].folder, "serving.manifest.json") for day in (1, 2))
+    assert [json.loads(path.read_text())["baseline"] is None for path in manifests] == [True, False]
+    with pytest.raises(ConfigError, match="is no output"):
+        serving(output="other", baseline="out/typo/latest")
+
+
+def test_ids_are_kept_when_the_head_is_lost_with_the_ledger():
+    write_plan(jobs={"clicks": CLICKS}), write_day("2026-03-01", "x"), write_day("2026-03-02", "y"), run_night(1)
+    (
+        os.remove("out/clicks/nights.json"),
+        os.remove("out/clicks/feature_map.parquet"),
+        shutil.rmtree("out/clicks/.feedmill"),
+    )
+    assert "2026-03-01/feature_map.parquet there" in run_night(2)["clicks"].error

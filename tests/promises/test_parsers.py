@@ -17,7 +17,7 @@ from support import CASES, PROJECT, TALLY
 from support.checkpoints import diff, write_table
 from support.corpus import read_documents, write_dataset
 from support.serving import call, event, profile, serving
-from support.tasklogs import tasklogs
+from support.tasklogs import tables, tasklogs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -124,9 +124,15 @@ def test_a_changed_slice_never_matches(rounds):
 )
 def test_task_logs_account_for_every_record(rounds, source):
     shutil.copytree(source, "in", ignore=shutil.ignore_patterns("expected.json", "device_1"))
+    reports = []
     for _ in mutated("in", rounds(15, 400)):
-        if report := outcome(tasklogs):
-            assert report.rows.read == report.rows.written + sum(report.rows.dropped.values())
+        reports.append(report := outcome(tasklogs))
+        for device in report.devices if report else ():
+            if device.counts.records:
+                stored = {name: len(table["rows"]) for name, table in tables(device.name).items()}
+                in_database = 2 * sum(stored.values()) - stored["Unmatched"]
+                assert in_database + device.counts.other_records + device.counts.bad_magic == device.counts.records
+    assert sum(map(bool, reports)) > len(reports) / 3
 
 
 @pytest.mark.parametrize("table", ["slice", "Mstx"])

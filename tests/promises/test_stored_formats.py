@@ -86,3 +86,11 @@ def test_a_later_feature_map_is_refused_by_name(stored):
     Path("later.parquet").write_bytes(later.to_bytes())
     with pytest.raises(InputError, match=r"later\.parquet has format version 99"):
         load_feature_map("later.parquet")
+
+
+def test_a_map_that_differs_from_a_stored_manifests_is_refused(stored):
+    table("train.csv", "city,clicked", "c,0")
+    records({"city": "categorical", "clicked": "label"})
+    shutil.copy("out/feature_map.parquet", stored / "records")
+    with pytest.raises(InputError, match=r"has 1 value .* records a version with 2 values"):
+        records(recipe="recipe.yaml", output=stored / "records")

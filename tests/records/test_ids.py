@@ -2,8 +2,11 @@
 
 import os
 import random
+import shutil
+from hashlib import sha256
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from feedmill.errors import ConfigError, InputError
@@ -155,3 +158,49 @@ def test_a_file_of_ours_by_name_only_is_not_replaced(name):
     table(f"out/{name}", "mine")
     with pytest.raises(ConfigError, match="did not write this"):
         night("ax", map_mode="fit")
+
+
+def test_an_older_map_that_is_copied_back_is_refused_with_both_versions():
+    night("ax")
+    old = Path("out/feature_map.parquet").read_bytes()
+    night("ax", "by")
+    new = Path(shutil.copy("out/feature_map.parquet", "newest.parquet")).read_bytes()
+    Path("out/feature_map.parquet").write_bytes(old)
+    versions = ".*".join(f"{count} values .SHA-256 {sha256(data).hexdigest()}" for count, data in ((2, old), (4, new)))
+    with pytest.raises(InputError, match=versions):
+        night("cz")
+    night("cz", feature_map="newest.parquet")
+    assert ids("a") == {"a": 1, "b": 4, "c": 6}
+
+
+@pytest.mark.parametrize("restored", ["the manifest too", "a fork", "another map is named", "a history"])
+def test_a_map_that_lacks_ids_in_use_is_refused_however_it_came(restored):
+    settings = {"map_history": "history"} if restored == "a history" else {}
+    night("ax", **settings), shutil.copytree("out", "backup"), night("by", **settings)
+    if restored == "a fork":
+        night("qr", "st", output="backup")
+    if restored == "the manifest too":
+        shutil.copy("backup/records.manifest.json", "out")
+    shutil.copy("backup/feature_map.parquet", settings.get("map_history", "out"))
+    if restored == "another map is named":
+        os.remove("out/feature_map.parquet")
+        settings["feature_map"] = "backup"
+    with pytest.raises(InputError, match="would be given out again"):
+        night("cz", **settings, output="next" if restored == "a history" else "out")
+
+
+def test_a_newer_map_may_be_copied_into_an_output():
+    night("ax"), night("by", output="other", feature_map="out"), shutil.copy("other/feature_map.parquet", "out")
+    night("cz")
+    assert ids("a") == {"a": 1, "b": 4, "c": 6}
+
+
+def test_a_map_is_read_with_work_in_proportion_to_its_columns():
+    def allocations(count):
+        columns = {f"c{number}": "categorical" for number in range(count)}
+        night(["x"] * count, columns=columns, output=f"out{count}")
+        before = pa.default_memory_pool().num_allocations()
+        assert ids(f"c{count - 1}", f"out{count}") == {"x": 2 * count - 1}
+        return pa.default_memory_pool().num_allocations() - before
+
+    assert allocations(160) < 6 * allocations(40)

@@ -197,3 +197,11 @@ def test_damaged_bytes_give_a_result_or_a_refusal(case):
             results += bool(trace("XI"))
         path.write_bytes(files[path])
     assert results
+
+
+def test_a_refused_read_is_not_remembered_as_damage(s3, bucket):
+    put(f"{bucket}/in/ms_service_a-1.db", profile(call("a")).read_bytes())
+    s3.fail("GET", ".db", 403, times=1)
+    with pytest.raises(InputError, match="access is refused"):
+        serving(input=f"{bucket}/in")
+    assert serving(input=f"{bucket}/in").rows.written == 4

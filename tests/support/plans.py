@@ -1,5 +1,6 @@
 """Plans, and `feedmill up` in a process of its own."""
 
+import datetime
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import yaml
 from feedmill import storage
 from support import FEEDMILL, free_port, records, wait_for
 from support.files import put
+from support.inline import run_inline
 from support.prefect_api import PrefectApi
 
 RECIPE = b"columns: {city: categorical, clicked: label}"
@@ -86,3 +88,10 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def run_nightly(plan, day):
+    """The outcomes of the jobs, for that day of March 2026."""
+    from feedmill.flows.plans import nightly
+
+    return run_inline(nightly, plan, datetime.date(2026, 3, day)).jobs

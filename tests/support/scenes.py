@@ -176,7 +176,7 @@ class Scene:
         assert _shape(after) == _shape(self.new)
         receipts = [path for path in before.keys() & after if re.search(r"[0-9a-f]{64}\.json$", path)]
         redone = [path for path in receipts if _lasting(before[path]) != _lasting(after[path])]
-        assert may_rebuild or self.name == "parts" or redone == []
+        assert may_rebuild or redone == []
         assert os.listdir("tmp") == []
         assert not (storage.is_s3(self.root) and self.s3.open_uploads(self.root))
         assert not any(path.is_dir() and not any(path.iterdir()) for path in Path(self.out).glob("[!.]*"))
