@@ -48,7 +48,7 @@ class Encoder:
         self.counts.update(sampled_texts=len(chosen))
 
     def _check(self, text: str, ids: Integers) -> None:
-        if len(text) > MOST_CHECKED_CHARACTERS:
+        if len(text) > MOST_CHECKED_CHARACTERS and self._check_share < 1:
             assert self._engines.fast
             text = text[:MOST_CHECKED_CHARACTERS]
             ids = self._engines.fast.encode([text], self._engines.reference)[0].ids
