@@ -3,35 +3,25 @@
 Nothing that could be data is left out without the user having chosen so: where in doubt, the run is refused.
 """
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
 from feedmill import storage
 from feedmill.compressions import (
-    SIGNATURES,
     UNPACKING,
-    compression_of,
     extension_of,
     refuse_archive,
     without_compression,
 )
 from feedmill.errors import InputError
-from feedmill.inputs import WILDCARD, files_below, glob, name_some, refuse_undecodable_names
+from feedmill.inputs import WILDCARD, Search, name_some, refuse_undecodable_names
+from feedmill.no_data import STRUCTURED, could_be_data, is_document_or_config, notes_beside_data
 from feedmill.own_files import is_own_file
 from feedmill.storage import FileInfo
 
-STRUCTURED = ("jsonl", "ndjson", "json", "parquet", "arrow", "csv", "tsv")
-CONFIG_EXTENSIONS = ("yaml", "yml", "toml", "ini", "cfg", "crc", "md5", "sha1", "sha256")
 MOST_UNKNOWN_FILES_OPENED = 100
-_NO_DATA = re.compile(
-    r"((?i:readme|licen[cs]e|copying|notice)|(README|LICEN[CS]E|COPYING)[-_.][\w.-]{1,12}?)(?i:\.(txt|md|rst|html))?"
-    r"|(.+[_.-])?config\.json|(dataset_infos?|dataset_dict|state|tokenizer|vocab|special_tokens_map|added_tokens)\.json"
-    r"|merges\.txt|cache-[0-9a-f]{16}.*\.arrow|(MD5|SHA\d+)SUMS|Thumbs\.db"
-)
-_DATA_START = re.compile(b"|".join([rb'(\xef\xbb\xbf)?[\s[]*\{\s*"', b"PAR1", b"ARROW1", *map(re.escape, SIGNATURES)]))
 _TABLE_LOGS = ("_delta_log", ".hoodie")
 
 
@@ -39,36 +29,6 @@ _TABLE_LOGS = ("_delta_log", ".hoodie")
 class Inputs:
     files: list[FileInfo] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-
-def _is_document_or_config(uri: str, location: str) -> bool:
-    name, extension = storage.name(uri), extension_of(uri)
-    if _NO_DATA.fullmatch(name):
-        return extension not in STRUCTURED or not name.upper().startswith(("README", "LICEN", "COPYING"))
-    return extension in CONFIG_EXTENSIONS and extension_of(location) != extension
-
-
-def _notes_beside_data(files: list[FileInfo]) -> Iterator[FileInfo]:
-    """The `.txt` files that are smaller, each and together, than the structured files in or below their folder."""
-    texts: dict[str, list[FileInfo]] = defaultdict(list)
-    for file in files:
-        if extension_of(file.uri) == "txt":
-            texts[storage.parent(file.uri)].append(file)
-    totals, largest = Counter[str](), Counter[str]()
-    for file in (file for file in files if texts and extension_of(file.uri) in STRUCTURED):
-        folder = file.uri
-        while folder != (folder := storage.parent(folder)):
-            totals[folder] += file.size_bytes
-            largest[folder] = max(largest[folder], file.size_bytes)
-    for folder, own in texts.items():
-        sizes = [file.size_bytes for file in own]
-        yield from own if sum(sizes) < totals[folder] and max(sizes) < largest[folder] else ()
-
-
-def _could_be_data(file: FileInfo) -> bool:
-    if compression_of(file.uri) or extension_of(file.uri) in UNPACKING:
-        return True
-    return bool(storage.stat(file.uri) and _DATA_START.match(storage.read_start(file.uri, 64)))
 
 
 @dataclass(frozen=True)
@@ -117,20 +77,17 @@ class Chooser:
             if is_own_file(file):  # as a shell's pattern gives them
                 return Inputs([], [f"Left out {location}, which feedmill wrote."])
             return Inputs([file])
-        listing = storage.list_folder(location)
-        is_folder = bool(listing.files or listing.folders)
-        for log in (uri for uri in listing.folders if storage.name(uri) in _TABLE_LOGS):
-            raise InputError(
-                f"{log} says which of the files in {location} are current, and feedmill cannot read it. "
-                f"Export the table, or list its current files in {self.key}."
-            )
-        found = files_below(location) if is_folder else glob(location)
+        search = Search()
+        found = search.below(location)
+        is_folder = bool(found or search.folders_seen)
+        found = found if is_folder else search.glob(location)
         found = [file for file in found if not (self.is_no_input(file.uri) or is_own_file(file))]
+        self._refuse_listed_tables(found, search.folders_seen)
         if not found:
             is_pattern = not is_folder and WILDCARD.search(location)
             what = "the pattern matches no file" if is_pattern else "no such file, a pipe or an empty folder"
             raise InputError(f"{location}: {what}. Check the path.")
-        files = self._data_among(found, location)
+        files = self._data_among(found, location, is_folder)
         if is_folder:
             self._refuse_a_choice(location, files)
         self._refuse_twins(files)
@@ -140,9 +97,24 @@ class Chooser:
             return Inputs(files, [f"{location}: left out {name_some(left_out, 10)}, as no data."])
         return Inputs(files)
 
-    def _data_among(self, found: list[FileInfo], location: str) -> list[FileInfo]:
-        files = [file for file in found if not _is_document_or_config(file.uri, location)]
-        notes = set(_notes_beside_data(files))
+    def _refuse_listed_tables(self, found: list[FileInfo], folders: list[str]) -> None:
+        """Their folders hold removed rows or other splits too."""
+        for log in (uri for uri in folders if storage.name(uri) in _TABLE_LOGS):
+            if any(file.uri.startswith(f"{storage.parent(log)}/") for file in found):
+                raise InputError(
+                    f"{log} says which of the files beside it are current, and feedmill cannot read it. "
+                    f"Export the table, or list its current files in {self.key}."
+                )
+        for file in (file for file in found if storage.name(file.uri) == "dataset_dict.json"):
+            raise InputError(
+                f"{storage.parent(file.uri)} is a saved dataset, all of whose splits would be read. "
+                f"Name that folder itself in {self.key}."
+            )
+
+    def _data_among(self, found: list[FileInfo], location: str, is_folder: bool) -> list[FileInfo]:
+        files = [file for file in found if not is_document_or_config(file, "" if is_folder else extension_of(location))]
+        # A pattern such as `day_*` asks for its matches by name.
+        notes = set(notes_beside_data(files) if is_folder or not storage.name(location).strip("*.") else ())
         files = [file for file in files if file not in notes]
         readable = [file for file in files if not self.extensions or extension_of(file.uri) in self.extensions]
         if not readable:
@@ -155,9 +127,9 @@ class Chooser:
                 "Rename them, or set input_format."
             )
         unknown = sorted(set(files).difference(readable), key=lambda file: (-file.size_bytes, file.uri))
-        for file in filter(_could_be_data, islice(unknown, MOST_UNKNOWN_FILES_OPENED)):
+        for file in filter(could_be_data, islice(unknown, MOST_UNKNOWN_FILES_OPENED)):
             advice = UNPACKING.get(extension_of(file.uri), "its extension is unknown. Rename it")
-            ending = storage.name(readable[0].uri).removeprefix(_stem(storage.name(readable[0].uri)))
+            ending = _ending(readable[0].uri)
             raise InputError(
                 f"{file.uri} may hold data, but would be left out, since {advice}, or leave it out by a pattern in "
                 f"{self.key}, such as '{storage.parent(readable[0].uri)}/*{ending}'."
@@ -169,7 +141,8 @@ class Chooser:
         direct = [file for file in files if storage.parent(file.uri) == folder]
         kinds = sorted({extension_of(file.uri) for file in direct} if self.extensions else ())
         if len(kinds) > 1 or 0 < len(direct) < len(files):
-            patterns = {f"*.{kind}*": f"its {kind} files" for kind in kinds} if len(kinds) > 1 else {}
+            endings = sorted({_ending(file.uri) for file in direct} if len(kinds) > 1 else ())
+            patterns = {f"*{ending}": f"its {ending} files" for ending in endings}
             patterns["*"] = "the files that lie directly in it"
             patterns |= {"**": "its subfolders too"} if len(direct) < len(files) else {}
             what = "files of several kinds" if len(kinds) > 1 else "data both in itself and in subfolders"
@@ -180,15 +153,21 @@ class Chooser:
     def _refuse_twins(self, files: list[FileInfo]) -> None:
         seen: dict[str, str] = {}
         for file in files:
-            if (twin := seen.setdefault(without_compression(file.uri), file.uri)) != file.uri:
+            if (twin := seen.setdefault(_without_format(file.uri), file.uri)) != file.uri:
                 raise InputError(
                     f"{twin} and {storage.name(file.uri)} look like two copies of one file, which would be read "
                     f"twice. Remove one, or list the files in {self.key}."
                 )
 
 
-def _stem(name: str) -> str:
-    return without_compression(name).rpartition(".")[0]
+def _ending(uri: str) -> str:
+    """`.jsonl.gz` for `a.1.jsonl.gz`."""
+    return uri.removeprefix(without_compression(uri).rpartition(".")[0])
+
+
+def _without_format(uri: str) -> str:
+    """Equal for `a.csv`, `a.csv.gz` and `a.parquet`."""
+    return uri.removesuffix(_ending(uri)) + "." if extension_of(uri) in STRUCTURED else without_compression(uri)
 
 
 def _from(location: str, uri: str) -> str:

@@ -140,5 +140,6 @@ def open_compressed(uri: str, raw: Any) -> Iterator[Any]:
         raise
     except (*errors, OSError, pyarrow.ArrowException) as error:
         raise InputError(
-            f"{uri}: cannot be read as {kind} ({first_line(error)}). It may be cut short: copy it again."
+            f"{uri}: cannot be read as {kind} ({first_line(error)}). It may be cut short: copy it again. "
+            "If it is not compressed, rename it."
         ) from error

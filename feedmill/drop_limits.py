@@ -116,7 +116,7 @@ def _too_many_dropped(stage: Stage, done: Sequence[Done], own: Sequence[Done], e
     fix = f", or {excess.limit}" if excess.limit else ""
     if reason == EMPTY:
         emptiest = max(own, key=lambda item: item.receipt.tally.empty_rows).subset.file.uri
-        return InputError(f"{emptiest}: many texts are empty. {excess}. Check the data and json_keys{fix}.")
+        return InputError(f"{emptiest}: many texts are empty. {excess}. Remove them or correct json_keys{fix}.")
     where_and_what = _first(stage, own, reason)[0]
     return InputError(f"{where_and_what}. {excess}. Check the settings against {_list_all(stage, done)}{fix}.")
 

@@ -25,47 +25,60 @@ def is_hidden(uri: str) -> bool:
     return name.startswith(".") or (name.startswith("_") and "=" not in name) or name in _NEVER_INPUT
 
 
-def _match(folder: str, parts: Sequence[str], walked: set[str]) -> Iterator[FileInfo]:
-    pattern, rest = parts[0], parts[1:]
-    if rest and not WILDCARD.search(pattern):
-        yield from _match(storage.join(folder, pattern), rest, walked)
-        return
+class Search:
+    """For the files that match a pattern, by code point. `**` spans folders, and wildcards skip hidden names."""
 
-    def fits(uri: str) -> bool:
-        is_visible = pattern[:1] == storage.name(uri)[:1] != "*" or not is_hidden(uri)
-        return is_visible and fnmatch.fnmatchcase(storage.name(uri), pattern)
+    def __init__(self) -> None:
+        self._walked: set[str] = set()
+        self.folders_seen: list[str] = []
 
-    listing = storage.list_folder(folder)
-    if pattern == "**":
-        # A link such as "latest" leads to a folder that is read under its own name too.
-        if (real := storage.real(folder)) in walked:
+    def glob(self, pattern: str) -> list[FileInfo]:
+        if not (wildcard := WILDCARD.search(pattern)):
+            return []
+        root = pattern[: wildcard.start()].rpartition("/")[0]
+        return self.below(root or "/", pattern[len(root) + 1 :])
+
+    def below(self, folder: str, pattern: str = "**") -> list[FileInfo]:
+        """The folder's own name is taken as it is."""
+        found = {file.uri: file for file in self._match(folder, pattern.split("/"))}
+        return [found[uri] for uri in sorted(found)]
+
+    def _match(self, folder: str, parts: Sequence[str], listing: storage.Listing | None = None) -> Iterator[FileInfo]:
+        pattern, rest = parts[0], parts[1:]
+        if rest and not WILDCARD.search(pattern):
+            yield from self._match(storage.join(folder, pattern), rest)
             return
-        walked.add(real)
-        yield from _match(folder, rest or ["*"], walked)
-        for below in sorted(filter(fits, listing.folders), key=storage.is_link):
-            yield from _match(below, parts, walked)
-    elif rest:
-        # A folder may really be called "runs [old]".
-        literal = [uri for uri in listing.folders if storage.name(uri) == pattern]
-        for below in literal or filter(fits, listing.folders):
-            yield from _match(below, rest, walked)
-    else:
-        yield from (file for file in listing.files if fits(file.uri))
+
+        def fits(uri: str) -> bool:
+            is_visible = pattern[:1] == storage.name(uri)[:1] or not is_hidden(uri)
+            return is_visible and fnmatch.fnmatchcase(storage.name(uri), pattern)
+
+        listing = listing or storage.list_folder(folder)
+        self.folders_seen += listing.folders
+        if pattern == "**":
+            # A link such as "latest" leads to a folder that is read under its own name too.
+            if (real := storage.real(folder)) in self._walked:
+                return
+            self._walked.add(real)
+            yield from self._match(folder, rest or ["*"], listing)
+            for below in sorted(filter(fits, listing.folders), key=storage.is_link):
+                yield from self._match(below, parts)
+        elif rest:
+            # A folder may really be called "runs [old]".
+            literal = [uri for uri in listing.folders if storage.name(uri) == pattern]
+            for below in literal or filter(fits, listing.folders):
+                yield from self._match(below, rest)
+        else:
+            yield from (file for file in listing.files if fits(file.uri))
 
 
 def glob(pattern: str) -> list[FileInfo]:
-    """The files that match, by code point. `**` spans folders; wildcards skip hidden names."""
-    wildcard = WILDCARD.search(pattern)
-    if not wildcard:
-        return []
-    root = pattern[: wildcard.start()].rpartition("/")[0]
-    return files_below(root or "/", pattern[len(root) + 1 :])
+    return Search().glob(pattern)
 
 
-def files_below(folder: str, pattern: str = "**") -> list[FileInfo]:
-    """As `glob`, with the folder's own name taken as it is."""
-    found = {file.uri: file for file in _match(folder, pattern.split("/"), set())}
-    return [found[uri] for uri in sorted(found)]
+def files_below(folder: str) -> list[FileInfo]:
+    """Those that are not hidden."""
+    return Search().below(folder)
 
 
 def walk(location: str) -> list[FileInfo]:

@@ -95,7 +95,10 @@ class Blend:
 
 def datasets_in(blend: bytes) -> dict[str, list[str]]:
     """The prefixes that a `.blend.json` sends a trainer to, by split."""
-    return {split: (words or [])[1::2] for split, words in json.loads(blend).items()}
+    try:
+        return {split: (words or [])[1::2] for split, words in json.loads(blend).items()}
+    except (ValueError, AttributeError, TypeError) as error:
+        raise InputError(f"A {PER_SPLIT_SUFFIX} file beside the input is damaged. Run its job again.") from error
 
 
 def _has_blank(config: TokenizeConfig) -> bool:

@@ -1,8 +1,10 @@
 """Which datasets a merge joins, and into which."""
 
 import re
+from collections import Counter
 
 from feedmill import storage
+from feedmill.corpus.blend import PER_SPLIT_SUFFIX, datasets_in
 from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.handlers.splitting import VALID
 from feedmill.corpus.keys import PART_HASH_LETTERS, PART_NAME, SUFFIXES, parse_dataset
@@ -43,6 +45,11 @@ def _without_old_parts(found: list[str]) -> list[str]:
             f"{min(strays)} is a part that no manifest beside it lists, so it may repeat the documents of others. "
             "List the inputs, from a blend."
         )
+    for output in near if parts else ():
+        blend = storage.read_if_present(output.prefix + PER_SPLIT_SUFFIX) or b"{}"
+        times = Counter(storage.name(prefix) for prefixes in datasets_in(blend).values() for prefix in prefixes)
+        for prefix in (prefix for prefix in sorted(parts) if times[storage.name(prefix)] > 1):
+            raise ConfigError(f"{prefix} stands more than once in its blend. List the inputs, from that blend.")
     return [prefix for prefix in found if prefix not in unlisted]
 
 
@@ -77,7 +84,9 @@ def _refuse_losing_the_only_copy(config: MergeConfig, found: list[str], own: set
 
 def _search(config: MergeConfig, location: str, own: set[str]) -> list[str]:
     """The datasets of a folder or pattern, without the merge's own."""
-    below = (file.uri for file in files_below(location) if file.uri.endswith(SUFFIXES))
+    uris = [file.uri for file in files_below(location) if file.uri.endswith(SUFFIXES)]
+    # A subfolder may hold other .bin files, such as a model's.
+    below = (uri for uri in uris if storage.parent(uri) == location or uri.endswith((".idx", "_document.bin")))
     found = sorted({uri.rpartition(".")[0] for uri in below}) or find_datasets(location)
     if not config.force:
         _refuse_losing_the_only_copy(config, found, own)

@@ -31,7 +31,7 @@ from feedmill.storage import FileInfo
 from feedmill.subsets import Subset, SubsetReader, line_in_file, read_head
 
 CHUNK_BYTES = 21_400_000  # a third of a default subset
-LOOKED_AT_ROWS = 5
+LOOKED_AT_ROWS = 20
 
 
 class CutInsideCellError(InputError):
@@ -59,6 +59,17 @@ def _columns_without_header(rows: list[list[str]], recipe: Recipe, lacking: list
     return next(fitting, list(recipe.columns))
 
 
+def _refuse_a_shifted_label(uri: str, rows: list[list[str]], recipe: Recipe) -> None:
+    """Rows that are too narrow may lack another column, and then have the label at its place or one before."""
+    for at, (name, column) in enumerate(recipe.columns.items()):
+        for place in {at - 1, at}.intersection(range(len(rows[0]))) if column.role == "label" else ():
+            if {row[place] for row in rows} <= set(column.values or ("0", "1", "-1")):
+                raise InputError(
+                    f'{uri} has {len(rows[0])} columns, and it is unclear whether the one that it lacks is "{name}". '
+                    "Give the file a header line."
+                )
+
+
 def csv_layout(uri: str, recipe: Recipe, may_lack_labels: bool) -> dict[str, Any]:
     (rows, has_delimiter_line), names = first_rows(uri, recipe.delimiter), set(map(str.casefold, recipe.columns))
     named = {each: names & set(map(str.casefold, found[0])) for each, found in rows.items()}
@@ -74,6 +85,8 @@ def csv_layout(uri: str, recipe: Recipe, may_lack_labels: bool) -> dict[str, Any
         width, positions = len(cells), find_columns(uri, cells, recipe, may_lack_labels)
     else:
         stored = _columns_without_header(rows[delimiter], recipe, [partition, labels, partition | labels])
+        if labels.difference(stored, partition):
+            _refuse_a_shifted_label(uri, rows[delimiter], recipe)
         width, positions = len(stored), {name: at for at, name in enumerate(stored) if name in recipe.used}
     dialect = {"delimiter": delimiter, "quoting": recipe.quoting, "has_delimiter_line": has_delimiter_line}
     return {

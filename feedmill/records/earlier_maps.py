@@ -98,10 +98,17 @@ def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
         if not any(map(listed.has_its_hash, maps)):
             values = sum(slot["values"] for slot in manifest.model_dump()["feature_map"]["slots"])
             raise _set_back(maps, output.manifest_uri, values, listed.sha256 or "")
-    for folder in filter(None, [config.map_history, output.folder if output.uri(MAP_FILE) in maps else None]):
+    for folder in filter(None, [config.map_history, output.folder if maps else None]):
         if (stamp := read_memo(_stamp_uri(folder), Stamp)) not in stamps.values():
             stamps[_stamp_uri(folder)] = stamp
     for witness, stamp in stamps.items():
         if stamp and not (newest and newest.has_grown_from(stamp)):
             raise _set_back(maps, witness, sum(stamp.entries.values()), stamp.sha256)
     return newest
+
+
+def refuse_renumbering(config: RecordsConfig, fitted: FeatureMap) -> None:
+    """An output that has lost its map and its manifest may be made again, if every id comes out as it was."""
+    stamp = read_memo(uri := _stamp_uri(config.target.folder), Stamp) if config.map_mode != "fit" else None
+    if stamp and not fitted.has_grown_from(stamp):
+        raise _set_back({}, uri, sum(stamp.entries.values()), stamp.sha256)

@@ -22,7 +22,7 @@ from feedmill.receipts import Receipt, Stage, Tally
 from feedmill.records import numbering
 from feedmill.records.chunks import StoredChunk, pack_arrays
 from feedmill.records.config import MAP_FILE, RecordsConfig
-from feedmill.records.earlier_maps import earlier_map, keep_stamp
+from feedmill.records.earlier_maps import earlier_map, keep_stamp, refuse_renumbering
 from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, Stamp
 from feedmill.records.recipe import Recipe
 
@@ -100,6 +100,7 @@ def _build_mapping(
     mode: Mode = "fit" if old is None else "frozen" if config.map_mode == "frozen" else "extend"
     if old is None:
         feature_map = numbering.fit(recipe, numbering.count_values(fitted, recipe), fitted, config.max_ids)
+        refuse_renumbering(config, feature_map)
     elif mode == "extend":
         feature_map = numbering.extend(old, recipe, numbering.count_values(fitted, recipe), config.max_ids)
     else:

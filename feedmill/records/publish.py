@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from feedmill import storage
 from feedmill.drop_limits import by_file
 from feedmill.hashing import key_of
 from feedmill.manifest import Counts, SubsetCounts, add_counts
@@ -106,7 +105,7 @@ def publish_records(plan: WritePlan, written: list[Written], publisher: Publishe
         counts=add_counts(item.receipt.tally.counts for item in plan.done),
         **scan.work.report_fields(plan.done),
     )
-    if plan.mapping.mode == "fit" or not storage.stat(output.uri(MAP_FILE)):
+    if config.map_mode == "fit":
         drop_stamp(output.folder)
     result = publisher.publish_files(new_files, report, config, _owed(plan))
     keep_stamp(output.folder, plan.mapping.stamp)

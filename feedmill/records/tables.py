@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
@@ -27,8 +28,9 @@ class Chunk:
 
 
 def folder_values(uri: str) -> dict[str, str]:
-    """The columns that a file's folders give a value, as Hive's `site=web/` does."""
-    pairs = (map(unquote, folder.split("=", 1)) for folder in uri.split("/")[:-1] if "=" in folder)
+    """The columns that the folders right above a file give a value, as Hive's `site=web/day=1/` does."""
+    folders = list(takewhile(lambda folder: "=" in folder, reversed(uri.split("/")[:-1])))
+    pairs = (map(unquote, folder.split("=", 1)) for folder in reversed(folders))
     return {name: "" if value == HIVE_NULL else value for name, value in pairs}
 
 
@@ -45,7 +47,10 @@ def find_columns(uri: str, header: list[str], recipe: Recipe, may_lack_labels: b
         folded[name.casefold()].append(at)
     places = {name: exact[name] or folded[name.casefold()] for name in recipe.used}
     labels, optional = recipe.having("label"), set(partition_of(uri, recipe))
-    optional.update(labels if may_lack_labels and not any(places[name] or name in optional for name in labels) else ())
+    # A column that the recipe does not know may be the label under another name.
+    known = set(map(str.casefold, recipe.columns)).issuperset(filter(None, map(str.casefold, header)))
+    if may_lack_labels and known and not any(places[name] or name in optional for name in labels):
+        optional.update(labels)
     owners: dict[int, str] = {}
     for name, found in places.items():
         if len(found) == 1 and owners.setdefault(found[0], name) != name:

@@ -45,11 +45,14 @@ def test_a_folder_whose_data_lies_only_in_subfolders_is_read_whole(root):
     ("name", "data", "pattern"),
     [
         ("below/b.jsonl", jsonl(["b"]), "d/**"),
-        ("b.json", jsonl(["b"]), "d/*.json*"),
-        ("large.txt", b"more text than all the rest has\n" * 3, "d/*.txt*"),
+        ("b.json", jsonl(["b"]), "d/*.json"),
+        ("large.txt", b"more text than all the rest has\n" * 3, "d/*.txt"),
         ("part-00001", jsonl(["b"]), "d/*.jsonl"),
+        ("b.csv.1", b"text\nb\n", "d/*.jsonl"),
+        ("wiki_00", b"text\n" * 10**6, "d/*.jsonl"),
         ("b.tar.gz", gzip.compress(b"b"), "d/*.jsonl"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_data_that_would_be_left_out_is_refused_with_the_patterns_that_choose(name, data, pattern):
     put("d/a.jsonl", ["a"]), put("d/c.jsonl", ["c"]), put(f"d/{name}", data)
@@ -76,10 +79,33 @@ def test_a_name_with_an_underscore_is_read_if_it_is_asked_for_or_is_a_partition(
     assert [tokenize(input=location).rows.read for location in ("_d", "_d/_*.jsonl")] == [1, 1]
 
 
-def test_a_delta_table_is_refused_since_its_folder_holds_removed_rows_too():
-    table("d/a.csv", "city,clicked", "x,1"), put("d/_delta_log/0.json", b"{}")
+@pytest.mark.parametrize("location", ["lake", "lake/t", "lake/t/**", "lake/*/*.csv"])
+def test_a_delta_table_is_refused_since_its_folder_holds_removed_rows_too(location):
+    table("lake/t/a.csv", "city,clicked", "x,1"), put("lake/t/_delta_log/0.json", b"{}")
     with pytest.raises(InputError, match="which of the files"):
-        records(COLUMNS, train="d")
+        records(COLUMNS, train=location)
+
+
+def test_a_saved_datasets_test_split_is_not_read_through_its_parent_folder():
+    put("d/saved/dataset_dict.json", b"{}"), put("d/saved/test/data.arrow", b"")
+    with pytest.raises(InputError, match="all of whose splits"):
+        tokenize(input="d")
+
+
+def test_data_is_not_taken_for_a_note_or_a_config():
+    table("d/day_0.txt", "city,clicked", "x,1"), table("d/day_1.csv", "city,clicked", "x,1", "y,1")
+    assert records(COLUMNS, train="d/day_*", output="tables").rows.read == 3
+    put("e/state.json", ["a", "b"]), put("e/city.json", ["c"])
+    assert tokenize(input="e").rows.read == 3
+    put("f/books.txt", b"a" * 10**6), put("f/web.jsonl", ["a" * 10**6])
+    with pytest.raises(InputError, match="several kinds"):
+        tokenize(input="f")
+
+
+def test_one_table_in_two_formats_is_not_read_twice():
+    put("d/2024/a.json", ["a"]), put("d/2024/a.jsonl", ["a"])
+    with pytest.raises(InputError, match="two copies of one file"):
+        tokenize(input="d")
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])

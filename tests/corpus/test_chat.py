@@ -336,7 +336,7 @@ def test_what_a_template_leaves_out_is_dropped_unless_allowed_and_equal_sides_ar
     assert "allow_left_out=[thoughts]" in read_rejects()[0]["detail"]
     report = run(chats, forgetful, allow_left_out="thoughts")
     assert report.counts == {"samples_with_text_left_out": 1}
-    assert "leaves out" in report.warnings[0]
+    assert any("leaves out" in warning for warning in report.warnings)
     pairs = [{"prompt": "q", "chosen": "<think>hmm</think>a", "rejected": other} for other in ("a", "b")]
     assert run(pairs, forgetful, allow_left_out="thoughts").rows.dropped == {"same_sides": 1}
 

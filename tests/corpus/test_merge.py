@@ -185,7 +185,8 @@ def test_a_moved_folder_is_merged_again_without_its_own_output():
 
 
 def test_datasets_in_subfolders_are_not_left_out():
-    write_dataset("in/1/a", A), write_dataset("in/2/b", B), write_dataset("in/_temporary/b", B), merge(input="in")
+    write_dataset("in/1/a", A), write_dataset("in/2/b", B), write_dataset("in/_temporary/b", B)
+    put("in/model/training_args.bin", b""), merge(input="in")
     assert read_documents("out/all") == A + B
     write_dataset("in/c", A)
     with pytest.raises(InputError, match=r"in/\*\*"):
@@ -201,3 +202,6 @@ def test_the_parts_of_a_previous_blend_are_not_merged():
         put("in.jsonl", [text]), tokenize(output_prefix="in/c", merge=False)
     merge(input="in/c_parts")
     assert read_texts("out/all") == ["b"]
+    tokenize(input=["in.jsonl"] * 2, output_prefix="in/c", merge=False, part_mb=0.00001)
+    with pytest.raises(ConfigError, match="more than once in its blend"):
+        merge(input="in/c_parts")

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from contextlib import nullcontext
 from hashlib import sha256
 from pathlib import Path
 
@@ -204,3 +205,12 @@ def test_a_map_is_read_with_work_in_proportion_to_its_columns():
         return pa.default_memory_pool().num_allocations() - before
 
     assert allocations(160) < 6 * allocations(40)
+
+
+def test_an_emptied_output_is_made_again_only_with_the_same_ids():
+    night("bx", "cx")
+    for is_same in (True, False):
+        os.remove("out/feature_map.parquet"), os.remove("out/records.manifest.json")
+        with nullcontext() if is_same else pytest.raises(InputError, match="There is no feature map"):
+            night(*["ax"] * (not is_same), "bx", "cx")
+    assert night("ax", "bx", map_mode="fit").mode == "fit"

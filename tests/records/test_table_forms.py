@@ -162,3 +162,17 @@ def test_the_quick_parser_and_the_exact_one_agree(delimiter, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(csv_tables._CsvParser, "quickly", lambda *_: None)
             assert by_line == outcome(), rows
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"), [(["town,site,bought", "Elm,web,1"], 'no column is called "sold"'), (["web,1"], "unclear")]
+)
+def test_a_misnamed_label_or_another_missing_column_is_not_taken_for_a_missing_label(lines, message):
+    table("train.csv", "Ash,web,1")
+    with pytest.raises(InputError, match=message):
+        records(COLUMNS, test=table("test.csv", *lines))
+
+
+def test_a_folder_far_above_a_table_is_no_partition():
+    with pytest.raises(InputError, match='no column is called "site"'):
+        records(COLUMNS, train=table("site=old/data/0.csv", "town,site_name,sold", "Ash,web,1"))

@@ -345,9 +345,7 @@ class Records(History):
 
     def before_run(self, step):
         """Ids can only be kept while something still tells of them."""
-        has_witness = any(self._holds(path, data) for path, data in self._witnesses.items())
-        has_nothing = not any((self.out / name).exists() for name in ("feature_map.parquet", "records.manifest.json"))
-        if has_nothing or not has_witness:
+        if not any(self._holds(path, data) for path, data in self._witnesses.items()):
             self.given = {}
 
     def expected(self):

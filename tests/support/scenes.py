@@ -78,6 +78,14 @@ def _data(tree):
     return {path: data for path, data in tree.items() if not NOT_DATA.search(path)}
 
 
+def _blended(data):
+    """No trainer knows of a part that the blend does not list."""
+    names = re.findall(r"c_parts/([^\"]+)", data.get("c.blend.json", b"").decode())
+    named = {f"c_parts/{name}{suffix}" for name in names for suffix in (".bin", ".idx")}
+    assert named <= data.keys()
+    return {path: each for path, each in data.items() if "c_parts" not in path or path in named}
+
+
 def _shape(tree):
     """Work files have random names. A lock or a memo is no litter, and may be absent."""
     names = (re.sub(r"[0-9a-f]{32,}", "*", path) for path in tree if not path.endswith("lock"))
@@ -146,15 +154,8 @@ class Scene:
     def assert_honest(self):
         """A reader finds the old output, the new one, or one that is visibly not whole."""
         seen, old, new = _data(tree := read_tree(self.out)), _data(self.old), _data(self.new)
-        if self.name == "parts":  # no trainer knows of a part that the blend does not list
-            blend = seen.get("c.blend.json", b"").decode()
-            named = {
-                f"c_parts/{name}{suffix}"
-                for name in re.findall(r"c_parts/([^\"]+)", blend)
-                for suffix in (".bin", ".idx")
-            }
-            assert named <= seen.keys()
-            seen = {path: data for path, data in seen.items() if "c_parts" not in path or path in named}
+        if self.name == "parts":
+            seen, old, new = map(_blended, (seen, old, new))
         assert seen.items() <= old.items() or seen.items() <= new.items()
         assert all(path.replace(".idx", ".bin") in seen for path in seen)
         assert self.name != "records" or "feature_map.parquet" in seen
@@ -175,6 +176,8 @@ class Scene:
         assert _data(after) == _data(self.new)
         assert _shape(after) == _shape(self.new)
         receipts = [path for path in before.keys() & after if re.search(r"[0-9a-f]{64}\.json$", path)]
+        if self.name == "parts":  # a subset's tokens lie only in its part, so the work that is kept is a whole part
+            receipts = [path for path in receipts if b'"facts"' in before[path]]
         redone = [path for path in receipts if _lasting(before[path]) != _lasting(after[path])]
         assert may_rebuild or redone == []
         assert os.listdir("tmp") == []

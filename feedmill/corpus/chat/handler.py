@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from difflib import get_close_matches
@@ -60,6 +60,23 @@ def _load_templates(config: TokenizeConfig, tokenizer: TokenizerSpec) -> dict[st
     return tokenizer.chat_templates
 
 
+def _check_variables(names: Iterable[str], templates: Iterable[str]) -> list[str]:
+    """The names that no template uses. One is refused if another variable is likely to be meant."""
+    from jinja2 import Environment, nodes
+
+    if not names:
+        return []
+    parser = Environment(extensions=["jinja2.ext.loopcontrols"])
+    trees = (parser.parse(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)) for template in templates)
+    variables = {node.name for tree in trees for node in tree.find_all(nodes.Name)}
+    for name in (unknown := [name for name in names if name not in variables]):
+        for likely in get_close_matches(name, variables, 1, LIKELY_VARIABLE):
+            raise ConfigError(
+                f"The chat template has no variable {name}. Did you mean {likely}? Correct chat_template_kwargs."
+            )
+    return unknown
+
+
 def _texts_by_kind(chat: Chat) -> Iterator[tuple[str, str]]:
     """Thoughts before the last message do not count: templates remove them on purpose."""
     for function in (tool.get("function", tool) for tool in chat.tools or []):
@@ -110,17 +127,11 @@ class Chats(SampleHandler):
         self.fields = self._reader.fields
         variables = tokenizer.special_tokens | (config.chat_template_kwargs or {})
         self._render = Renderer(_load_templates(config, tokenizer), variables)
-        words = set(re.findall(r"\w+", " ".join(self._render.templates.values())))
-        self._unknown_variables = [name for name in config.chat_template_kwargs or {} if name not in words]
-        for name in self._unknown_variables:
-            for likely in get_close_matches(name, words, 1, LIKELY_VARIABLE):
-                raise ConfigError(
-                    f"The chat template has no variable {name}. Did you mean {likely}? Correct chat_template_kwargs."
-                )
         self._special_tokens = tokenizer.control_tokens
         self._shapes = {
             name: self._shape_of(name) for name in ("default", "tool_use") if name in self._render.templates
         }
+        self._unknown_variables = _check_variables(config.chat_template_kwargs or {}, self._render.templates.values())
         self._uses_date = any("strftime_now" in template for template in self._render.templates.values())
         self._uses_date &= "date_string" not in variables
 

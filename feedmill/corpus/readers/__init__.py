@@ -39,7 +39,8 @@ def cut_file(
     file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unknown_is_jsonl: bool, trusts_names: bool
 ) -> list[Subset]:
     """`stated` is the user's `input_format`. With `trusts_names`, a `.jsonl` file is never taken for an array."""
-    refuse_archive(file.uri)
+    if stated != "parquet":  # which may be named after its pages, as `a.parquet.snappy` is
+        refuse_archive(file.uri)
     kind = FORMATS.get(extension_of(file.uri), "jsonl" if unknown_is_jsonl else None) if stated == "auto" else stated
     if kind is None or (stated == "auto" and extension_of(file.uri) == "py"):
         raise InputError(
