@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+MINIO ?= minio
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-served test-promises soak test-install lint docs bench constraints
+.PHONY: demo test test-served test-promises soak test-minio test-install lint docs bench constraints
 
 demo: $(VENV)/.runs
 	$(BIN)/feedmill tokenize examples/text/config.yaml
@@ -21,6 +22,9 @@ test-promises: $(VENV)/.develops
 
 soak: $(VENV)/.develops
 	$(BIN)/pytest -q -m "" --soak tests/promises
+
+test-minio: $(VENV)/.develops
+	$(BIN)/pytest -q --minio $(MINIO) tests/core
 
 test-install: $(VENV)/.develops
 	$(BIN)/pytest -q -m install

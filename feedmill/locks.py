@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Protocol
 
 from feedmill import storage
-from feedmill.errors import BusyError, FeedmillError, NotReadyError
+from feedmill.errors import BusyError, ConfigError, FeedmillError, NotReadyError
 from feedmill.storage.local import make_folder
 
 LEASE_SECONDS = 30.0
 RENEWALS_PER_LEASE = 6
 WAITING_POLL_SECONDS = 0.5
+MOST_TRIES = 10
 
 
 class Lock(Protocol):
@@ -121,35 +122,50 @@ class Lease:
         self._etag: str | None = None
         self._renewing = threading.Lock()
         self._released = threading.Event()
-        while not self._write():
-            self._etag = self._wait_for_expiry()
+        self._take()
         threading.Thread(target=self._keep_alive, daemon=True).start()
 
-    def _write(self) -> bool:
-        from feedmill.storage import s3
+    def _take(self) -> None:
+        from feedmill.storage import conditions
 
-        condition = {"IfMatch": self._etag} if self._etag else {"IfNoneMatch": "*"}
+        for _ in range(MOST_TRIES):
+            if self._write():
+                break
+            self._etag = self._wait_for_expiry()
+            time.sleep(0 if self._etag else WAITING_POLL_SECONDS)
+        else:
+            raise _busy(self._guarded)
+        try:
+            with storage.backend(self._guarded):
+                conditions.prove(self._uri, self._owner)
+            self.check()
+        except ConfigError:
+            storage.remove(self._uri)
+            raise
+
+    def _write(self) -> bool:
+        from feedmill.storage import conditions
+
+        # New content each time gives a new ETag, by which others see that we live.
+        body = self._owner + uuid.uuid4().hex.encode()
         with storage.backend(self._guarded):
-            try:
-                # New content each time gives a new ETag, by which others see that we live.
-                body = self._owner + uuid.uuid4().hex.encode()
-                self._etag = s3.call("put_object", self._uri, Body=body, **condition)["ETag"]
+            if etag := conditions.put_if(self._uri, body, self._etag):
+                self._etag = etag
                 return True
-            except OSError as error:
-                if s3.http_status(error) not in (404, 409, 412):
-                    raise
         # The refusal may be of a repeated request whose first try was stored, though its answer was lost.
         info = storage.stat(self._uri)
-        if info and (storage.read_if_present(self._uri) or b"").startswith(self._owner):
-            self._etag = info.version
-            return True
-        return False
+        if not (info and (storage.read_if_present(self._uri) or b"").startswith(self._owner)):
+            return False
+        if info.version == self._etag:
+            raise conditions.unsupported(self._uri)
+        self._etag = info.version
+        return True
 
     def _wait_for_expiry(self) -> str | None:
         """The ETag of a lease whose holder is dead, or None if it was given up."""
         from feedmill.storage import s3
 
-        first_seen = None
+        first_seen, deadline = None, time.monotonic() + LEASE_SECONDS
         while True:
             with storage.backend(self._guarded):
                 try:
@@ -161,7 +177,7 @@ class Lease:
                 raise _busy(self._guarded)
             # Both times are the server's, so our clock does not matter.
             now = parsedate_to_datetime(head["ResponseMetadata"]["HTTPHeaders"]["date"])
-            if (now - head["LastModified"]).total_seconds() > LEASE_SECONDS:
+            if (now - head["LastModified"]).total_seconds() > LEASE_SECONDS or time.monotonic() > deadline:
                 return str(first_seen)
             time.sleep(LEASE_SECONDS / RENEWALS_PER_LEASE / 4)
 

@@ -42,7 +42,7 @@ class Journal(Model):
     """New files that replace the old ones in one step."""
     manifest: SerializeAsAny[Report]
     old_manifest: SerializeAsAny[Report] | None = None
-    """Until the old files are gone, so that a swap can be undone."""
+    """While the old files or their copies exist, so that a swap can be undone."""
     cleared: bool = False
     """True once the old files are gone: from then on, whatever has a new file's name is that new file."""
 

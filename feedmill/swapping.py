@@ -8,6 +8,9 @@
 Locally, a subfolder that holds only our files goes and comes as a whole, by a rename, and folders are synced after each
 step. Every step can be repeated, so whoever takes the lock next finishes an open journal. It first proves that the new
 files still exist, and otherwise puts the old manifest back.
+
+S3 may refuse to complete an upload, and by then the old files are gone. So the server first copies them out of sight,
+and they come back after any refusal.
 """
 
 import hashlib
@@ -18,12 +21,14 @@ from pathlib import PurePath
 
 from feedmill import ownership, storage
 from feedmill.config import Model
-from feedmill.errors import FeedmillError, MissingFileError, NotReadyError
+from feedmill.errors import FeedmillError, MissingFileError, NotReadyError, StorageError
 from feedmill.manifest import Counts, OutputFile, Report, read_stored
 from feedmill.outputs import Journal, Output
 from feedmill.receipts import Receipt, Stage
+from feedmill.workers import map_in_order
 
 POINTERS = ((".idx",), (".blend.json", ".blend.txt"))
+COPIES_AT_ONCE = 8
 
 
 class Staging:
@@ -130,26 +135,65 @@ def _by_subfolder(paths: Iterable[str]) -> dict[str, set[str]]:
 class Swap:
     def __init__(self, output: Output, check_locks: Callable[[], None]) -> None:
         self._output, self._check_locks = output, check_locks
+        self._copies_old_files = storage.is_s3(output.folder)
 
     def begin(self, journal: Journal) -> None:
         staged = journal.new | journal.never_absent
         for path in (path for path, ticket in staged.items() if not self._staged_place(path, ticket)):
             raise NotReadyError(f"{self._output.uri(path)} was lost before it could be published. Run again.")
         storage.sync_folders_of(map(self._output.scratch_uri, staged))
+        if self._copies_old_files:
+            self._copy_old_files(journal)
         self._store(self._output.journal_uri, journal)
-        self._carry_out(journal)
+        try:
+            self._carry_out(journal)
+        except StorageError:
+            if self._copies_old_files:
+                with suppress(FeedmillError):  # the next run does it then
+                    self._close(journal)
+            raise
 
     def resume(self, journal: Journal) -> None:
         # With a manifest in place, the swap has either not begun or has ended.
         if not storage.stat(self._output.manifest_uri):
-            with suppress(MissingFileError):
+            with suppress(StorageError if self._copies_old_files else MissingFileError):
                 if all(self._can_come_in(journal, file) for file in journal.manifest.outputs):
                     self._carry_out(journal)
                     return
+        self._close(journal)
+
+    def _close(self, journal: Journal) -> None:
+        if not storage.stat(self._output.manifest_uri):
             self._give_up(read_stored(self._output.journal_uri, Journal) or journal)
         for path in journal.new | journal.never_absent:
             storage.abandon_uploads(self._output.uri(path), exact=True)
         storage.remove(self._output.journal_uri)
+        self.clear_staging()
+
+    def _hidden(self, path: str) -> str:
+        return storage.join(self._output.staging_folder, "old", path)
+
+    def _copy_old_files(self, journal: Journal) -> None:
+        leaving = {*journal.old, *journal.never_absent}
+        listed = journal.old_manifest.outputs if journal.old_manifest else []
+        paths = {self._output.uri(file.path): file.path for file in listed if file.path in leaving}
+
+        def copy(file: storage.FileInfo) -> None:
+            storage.copy_on_server(file, self._hidden(paths[file.uri]))
+
+        list(map_in_order(copy, storage.stat_many(paths).values(), COPIES_AT_ONCE))
+
+    def _copy_back(self, journal: Journal) -> None:
+        output = self._output
+        if journal.cleared:
+            self._remove(list(journal.new))
+            self._store(output.journal_uri, journal.model_copy(update={"cleared": False}))
+        folder = storage.join(output.staging_folder, "old")
+        copies = {file.uri.removeprefix(f"{folder}/"): file for file in storage.every_file_below(folder)}
+        for path in sorted(copies, key=_pointers_last):
+            if path in journal.never_absent or not storage.stat(output.uri(path)):
+                self._check_locks()
+                storage.copy_on_server(copies[path], output.uri(path))
 
     def _staged_place(self, path: str, ticket: storage.Ticket) -> str | None:
         output = self._output
@@ -172,8 +216,10 @@ class Swap:
         """Some new files are lost. The old output comes back if it can, and else none that is only partly there."""
         output = self._output
         if journal.old_manifest:
+            if self._copies_old_files:
+                self._copy_back(journal)
             for folder in _by_subfolder(journal.old):
-                if storage.local_entries(hidden := storage.join(output.staging_folder, "old", folder)):
+                if storage.local_entries(hidden := self._hidden(folder)):
                     storage.rename(hidden, output.uri(folder))
             self._store(output.manifest_uri, journal.old_manifest, indent=1)
             return
@@ -185,6 +231,8 @@ class Swap:
     def clear_staging(self) -> None:
         """Everything in there is ours: unfinished files, and old folders that were taken out of sight."""
         storage.remove_local_tree(self._output.staging_folder)
+        for file in storage.every_file_below(self._output.staging_folder) if self._copies_old_files else ():
+            storage.remove(file.uri)
 
     def remove_manifest(self) -> None:
         for uri in [*self._output.page_places(), self._output.manifest_uri]:
@@ -204,7 +252,8 @@ class Swap:
             self._hide_folders(journal.old)
             self._remove([*journal.old, *journal.new])
             storage.sync_folders_of(map(output.uri, [*journal.old, *_by_subfolder(journal.old)]))
-            self._store(output.journal_uri, journal.model_copy(update={"cleared": True, "old_manifest": None}))
+            undoable = journal.old_manifest if self._copies_old_files else None
+            self._store(output.journal_uri, journal.model_copy(update={"cleared": True, "old_manifest": undoable}))
         listed = {file.path: file for file in journal.manifest.outputs}
         for path, ticket in journal.never_absent.items():
             self._bring_in(listed[path], ticket)
@@ -230,7 +279,7 @@ class Swap:
     def _hide_folders(self, old: list[str]) -> None:
         for folder, names in _by_subfolder(old).items():
             if (present := storage.local_entries(self._output.uri(folder))) is not None and present <= names:
-                storage.rename(self._output.uri(folder), storage.join(self._output.staging_folder, "old", folder))
+                storage.rename(self._output.uri(folder), self._hidden(folder))
 
     def _bring_in_folders(self, journal: Journal) -> None:
         output = self._output

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from contextlib import nullcontext
 
 import httpx
 import pytest
@@ -36,6 +37,7 @@ os.environ.update(
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the long set of the tests in tests/promises")
+    parser.addoption("--minio", metavar="PROGRAM", help="serve S3 with this MinIO in place of moto")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -85,10 +87,11 @@ def prefect():
 
 
 @pytest.fixture(scope="session")
-def _s3_server():
-    from support.s3_server import S3Server
+def _s3_server(request):
+    from support.s3_server import S3Server, minio
 
-    with S3Server(S3_PORT) as server:
+    program = request.config.getoption("--minio")
+    with minio(program, f"{HOME}/minio") if program else nullcontext() as store, S3Server(S3_PORT, store) as server:
         yield server
 
 

@@ -97,6 +97,7 @@ def wait_until_ready(config: CheckpointConfig, deadline: float) -> Survey:
         except MissingFileError:  # it went between the listing and the read
             if time.monotonic() > deadline + LONGEST_POLL_SECONDS:
                 raise
+            time.sleep(FIRST_POLL_SECONDS)
             continue
         files = _watched_files(survey)
         if seen != (state := [[(file.uri, file.version) for file in files], survey.found.problems]):

@@ -42,12 +42,6 @@ BLOCK_BYTES = 4 * 2**20
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.part")
 
 
-def _other_backend(uri: str) -> Backend:
-    from feedmill.storage.other import OtherBackend
-
-    return OtherBackend(uri)
-
-
 @contextmanager
 def backend(uri: str) -> Iterator[Backend]:
     """The storage that holds `uri`, with its errors put into our words."""
@@ -58,11 +52,16 @@ def backend(uri: str) -> Iterator[Backend]:
             yield s3.S3Backend()
         except s3.ERRORS as error:
             raise s3.explain(uri, error) from error
-    else:
+    elif is_local(uri):
         try:
-            yield local.LocalBackend() if is_local(uri) else _other_backend(uri)
+            yield local.LocalBackend()
         except OSError as error:
             raise local.explain(uri, error) from error
+    else:
+        from feedmill.storage import other
+
+        with other.errors_explained(uri):
+            yield other.OtherBackend(uri)
 
 
 def stat(uri: str) -> FileInfo | None:
@@ -286,6 +285,20 @@ def join_on_server(target: str, sources: Sequence[FileInfo], scratch: str) -> Ti
 
     with backend(target):
         return joining.join(target, sources, scratch)
+
+
+def copy_on_server(source: FileInfo, target: str) -> None:
+    from feedmill.storage import joining
+
+    with backend(target):
+        joining.copy(source, target)
+
+
+def every_file_below(folder: str) -> Iterator[FileInfo]:
+    listing = list_folder(folder)
+    yield from listing.files
+    for subfolder in listing.folders:
+        yield from every_file_below(subfolder)
 
 
 def move(source: str, target: str) -> None:

@@ -15,7 +15,10 @@ from feedmill.storage.base import FileInfo, Ticket
 LEAST_PART_BYTES, MOST_PARTS = 5 * 2**20, 10_000
 USUAL_PART_BYTES = 256 * 2**20
 """A server copies this much well within a request's timeout."""
-COPIES_AT_ONCE = 16
+COPIES_AT_ONCE, MOST_BYTES_FETCHED_AT_ONCE = 16, 512 * 2**20
+
+_takes_unequal_parts: dict[str, bool] = {}
+"""By bucket, once it is known."""
 
 
 class Range(NamedTuple):
@@ -53,6 +56,23 @@ def plan_parts(sources: Sequence[FileInfo]) -> Iterator[Part]:
         yield small
 
 
+def plan_equal_parts(sources: Sequence[FileInfo]) -> Iterator[Part]:
+    """For a store that takes no others, as Cloudflare R2. A part that spans two sources must be fetched."""
+    least_bytes = USUAL_PART_BYTES if len(sources) == 1 else LEAST_PART_BYTES
+    part_bytes = max(least_bytes, math.ceil(sum(source.size_bytes for source in sources) / MOST_PARTS))
+    part, room = Part(), part_bytes
+    for source in sources:
+        start = 0
+        while start < source.size_bytes:
+            part.append(Range(source, start, end := min(start + room, source.size_bytes)))
+            start, room = end, room - (end - start)
+            if not room:
+                yield part
+                part, room = [], part_bytes
+    if part:
+        yield part
+
+
 def _send(uri: str, upload_id: str, number: int, part: Part) -> str:
     place = {"UploadId": upload_id, "PartNumber": number}
     progress.advance(_size(part))
@@ -76,7 +96,8 @@ def _send(uri: str, upload_id: str, number: int, part: Part) -> str:
 
 def _upload(uri: str, parts: list[Part]) -> Ticket:
     upload_id = s3.call("create_multipart_upload", uri)["UploadId"]
-    pool = ThreadPoolExecutor(COPIES_AT_ONCE)
+    fetched_bytes = max((_size(part) for part in parts if len(part) > 1), default=1)
+    pool = ThreadPoolExecutor(max(1, min(COPIES_AT_ONCE, MOST_BYTES_FETCHED_AT_ONCE // fetched_bytes)))
     try:
         sent = [pool.submit(copy_context().run, _send, uri, upload_id, n, part) for n, part in enumerate(parts, 1)]
         return [upload_id, *(future.result() for future in sent)]
@@ -89,11 +110,33 @@ def _upload(uri: str, parts: list[Part]) -> Ticket:
         pool.shutdown()
 
 
+def _are_unequal_parts_taken(source: FileInfo, scratch: str) -> bool:
+    """A store tells only when an upload is completed, so a small one is tried. `source` is longer than a least part."""
+    if (bucket := s3.split(scratch)[0]) not in _takes_unequal_parts:
+        backend = s3.S3Backend()
+        backend.abandon_uploads(scratch, exact=True)
+        sizes = (LEAST_PART_BYTES, LEAST_PART_BYTES + 1, LEAST_PART_BYTES)
+        ticket = _upload(scratch, [[Range(source, 0, size_bytes)] for size_bytes in sizes])
+        try:
+            backend.commit(scratch, scratch, ticket)
+        except OSError as error:
+            if (status := s3.http_status(error)) not in (400, 404):
+                raise
+            _takes_unequal_parts[bucket] = status == 404  # it was completed by a try whose answer was lost
+            backend.abandon_uploads(scratch, exact=True)
+        backend.remove(scratch)
+    return _takes_unequal_parts.setdefault(bucket, True)
+
+
 def join(uri: str, sources: Sequence[FileInfo], scratch: str) -> Ticket:
     """An upload that only awaits its commit. Sources that are too many for one are first joined at `scratch`."""
     if sum(source.size_bytes for source in sources) > MOST_PARTS * s3.MAX_PART_BYTES // 2:
         raise InputError(f"{uri} would be too large for one object. Set merge=false, or merge fewer datasets.")
-    if len(parts := list(plan_parts(sources))) <= MOST_PARTS:
+    parts, largest = list(plan_parts(sources)), max(sources, key=lambda source: source.size_bytes)
+    is_unequal = any(_size(part) != _size(parts[0]) for part in parts[1:-1]) or _size(parts[-1]) > _size(parts[0])
+    if len(sources) == 1 or (is_unequal and not _are_unequal_parts_taken(largest, f"{scratch}.trial")):
+        parts = list(plan_equal_parts(sources))
+    if len(parts) <= MOST_PARTS:
         return _upload(uri, parts)
     backend, groups, step = s3.S3Backend(), list[FileInfo](), MOST_PARTS // 10
     try:
@@ -106,3 +149,17 @@ def join(uri: str, sources: Sequence[FileInfo], scratch: str) -> Ticket:
     finally:
         for each in groups:
             backend.remove(each.uri)
+
+
+def copy(source: FileInfo, uri: str) -> None:
+    if source.size_bytes <= USUAL_PART_BYTES:
+        bucket, key = s3.split(source.uri)
+        s3.call("copy_object", uri, CopySource={"Bucket": bucket, "Key": key})
+    else:
+        backend = s3.S3Backend()
+        backend.abandon_uploads(uri, exact=True)
+        try:
+            backend.commit(uri, uri, join(uri, [source], uri))
+        except OSError:
+            backend.abandon_uploads(uri, exact=True)
+            raise

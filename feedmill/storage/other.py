@@ -1,13 +1,34 @@
 """Reading from any other scheme that fsspec has, such as HDFS."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO, NoReturn, cast
 
 import fsspec
+from aiohttp import ClientConnectionError, ClientError, ClientPayloadError
 
-from feedmill.errors import ConfigError, first_line
+from feedmill.errors import ConfigError, FeedmillError, StorageError, TransientStorageError, first_line
+from feedmill.storage import local
 from feedmill.storage.base import FileInfo, Listing, Ticket
 
 _VERSION_FIELDS = ("size", "mtime", "ETag", "etag", "generation", "modificationTime", "last_modified", "created")
+
+
+@contextmanager
+def errors_explained(uri: str) -> Iterator[None]:
+    """Each driver has errors of its own. That for HTTP calls every failure a missing file, and keeps the cause."""
+    try:
+        yield
+    except FeedmillError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        status = getattr(cause, "status", None)
+        if status in (408, 429, 500, 502, 503, 504) or isinstance(cause, ClientConnectionError | ClientPayloadError):
+            raise TransientStorageError(f"{uri}: it is unreachable ({first_line(cause)}). Try again later.") from error
+        if isinstance(error, OSError) and status in (None, 404):
+            raise local.explain(uri, error) from error
+        raise StorageError(f"{uri}: reading it failed ({first_line(cause)}). Check the address.") from error
 
 
 def _describe(uri: str, info: dict[str, Any]) -> FileInfo:
@@ -23,7 +44,13 @@ class OtherBackend:
             raise ConfigError(f"{uri}: fsspec cannot open this ({first_line(error)}). Install its driver.") from error
 
     def stat(self, uri: str) -> FileInfo | None:
-        return _describe(uri, self._filesystem.info(self._path)) if self._filesystem.isfile(self._path) else None
+        try:
+            info = self._filesystem.info(self._path)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if isinstance(error.__cause__, ClientError) and getattr(error.__cause__, "status", None) != 404:
+                raise
+            return None
+        return _describe(uri, info) if info["type"] == "file" else None
 
     def list_folder(self, uri: str) -> Listing:
         listing = Listing([], [])

@@ -6,12 +6,15 @@ garbage collector closes them, and cannot be completed by another process.
 
 import functools
 import io
+import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import botocore.exceptions as boto
+from aiohttp import ClientPayloadError
+from botocore.parsers import ResponseParserError
+from botocore.session import Session
 from s3fs import S3FileSystem
-from s3fs.core import S3_RETRYABLE_ERRORS
 
 from feedmill.errors import FeedmillError, MissingFileError, StorageError, TransientStorageError, first_line
 from feedmill.storage.base import FileInfo, Listing, Ticket
@@ -21,27 +24,48 @@ if TYPE_CHECKING:
 
 FIRST_PART_BYTES = 16 * 2**20
 MAX_PART_BYTES = 5 * 2**30
-# Parts double in size this often, so that S3's 10,000 parts hold 9 TB. A write may overshoot a part's size.
-PARTS_PER_DOUBLING = 1000
+# Some stores take only parts of one size. So parts grow late, and then so that S3's 10,000 of them hold 5 TB.
+EQUAL_PARTS, PARTS_PER_DOUBLING = 4000, 750
 READ_TIMEOUT_SECONDS = 60
+# Huawei OBS, Alibaba OSS and Volcengine TOS refuse the checksums that botocore would append to a body over https.
+UNLESS_USER_SETS = {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}
+# Our tasks retry too, so more would make an outage take many minutes to report.
+RETRIES = {"max_attempts": ("total_max_attempts", 3), "retry_mode": ("mode", "standard")}
 
-ERRORS = (OSError, boto.BotoCoreError, boto.ClientError, *S3_RETRYABLE_ERRORS)
-TRANSIENT_ERRORS = (boto.ConnectionError, boto.IncompleteReadError, ConnectionError, *S3_RETRYABLE_ERRORS)
+TRANSIENT_ERRORS = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    ClientPayloadError,
+    ConnectionError,
+    ResponseParserError,
+    TimeoutError,
+)
+ERRORS = (OSError, boto.BotoCoreError, boto.ClientError, *TRANSIENT_ERRORS)
+EXPIRED_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "SecurityTokenExpired")
+PATH_STYLE_CODES = ("VirtualHostDomainRequired", "SecondLevelDomainForbidden", "InvalidPathAccess")
+ADDRESSING = (
+    "If the store wants the bucket in the host name, as Huawei OBS does, set s3.addressing_style to virtual "
+    "in your AWS config file."
+)
 
 
 @functools.cache
 def _filesystem() -> S3FileSystem:
+    session = Session()
+
+    def is_unset(name: str) -> bool:
+        return f"AWS_{name.upper()}" not in os.environ and name not in session.get_scoped_config()
+
+    config = {name: value for name, value in UNLESS_USER_SETS.items() if is_unset(name)}
+    limits = {"read_timeout": READ_TIMEOUT_SECONDS, "max_pool_connections": 32}
+    retries = dict(ours for name, ours in RETRIES.items() if is_unset(name))
     filesystem = S3FileSystem(
-        use_listings_cache=False,
-        skip_instance_cache=True,
-        config_kwargs={
-            "retries": {"mode": "standard", "total_max_attempts": 3},
-            "read_timeout": READ_TIMEOUT_SECONDS,
-            "max_pool_connections": 32,
-        },
+        use_listings_cache=False, skip_instance_cache=True, config_kwargs=config | limits | {"retries": retries}
     )
-    # botocore and our tasks both retry; a third layer would make an outage take many minutes to report.
-    filesystem.retries = 1
+    # Without credentials, a public bucket can still be read.
+    filesystem.anon = filesystem.anon or not (filesystem.key or session.get_credentials())
+    filesystem.retries = 1  # botocore retries
     return filesystem
 
 
@@ -63,21 +87,31 @@ def http_status(error: BaseException) -> int:
     return int(_response(error).get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
+def error_code(error: BaseException) -> str:
+    return str(_response(error).get("Error", {}).get("Code", ""))
+
+
 def explain(uri: str, error: BaseException) -> FeedmillError:
-    status, code = http_status(error), _response(error).get("Error", {}).get("Code")
-    if code == "NoSuchBucket":
-        return StorageError(f"{uri}: there is no such bucket. Check its name, and AWS_ENDPOINT_URL.")
+    status, code = http_status(error), error_code(error)
+    is_write = getattr(error.__cause__, "operation_name", "") in ("PutObject", "CreateMultipartUpload")
+    if code in PATH_STYLE_CODES:
+        return StorageError(f"{uri}: storage refused the address ({code}). {ADDRESSING}")
+    if code == "NoSuchBucket" or (status == 404 and is_write):
+        return StorageError(f"{uri}: there is no such bucket. Check its name, and AWS_ENDPOINT_URL. {ADDRESSING}")
+    if code in EXPIRED_CODES:
+        return StorageError(f"{uri}: the session token has expired or is not valid ({code}). Renew AWS_SESSION_TOKEN.")
     if isinstance(error, FileNotFoundError):
         return MissingFileError(f"{uri}: no such object. Check the path.")
     if status in (401, 403) or isinstance(error, PermissionError | boto.NoCredentialsError):
+        why = "no credentials were found" if _filesystem().anon else f"{code}: {first_line(error)}"
         return StorageError(
-            f"{uri}: access is refused ({first_line(error)}). "
-            "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and the bucket's policy."
+            f"{uri}: access is refused ({why}). Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and the bucket's policy."
         )
     is_busy = status in (408, 429, 500, 502, 503, 504) or code == "RequestTimeout"
     if is_busy or (not status and isinstance(error, TRANSIENT_ERRORS)):
         return TransientStorageError(f"{uri}: storage is unreachable ({first_line(error)}). Try again later.")
-    return StorageError(f"{uri}: storage refused the request ({first_line(error)}). Check the path.")
+    said = first_line(error.__cause__ or error)
+    return StorageError(f"{uri}: storage refused the request ({said}). Check the path and the AWS settings.")
 
 
 def _describe(uri: str, size_bytes: int, entry: dict[str, Any]) -> FileInfo:
@@ -117,6 +151,11 @@ class S3Reader(io.RawIOBase):
         return len(data)
 
 
+def part_bytes(parts_sent: int) -> int:
+    doublings = max(0, (parts_sent - EQUAL_PARTS) // PARTS_PER_DOUBLING + 1)
+    return min(FIRST_PART_BYTES << doublings, MAX_PART_BYTES // 2)
+
+
 class S3Upload:
     def __init__(self, uri: str, durable: bool) -> None:
         self._uri, self._durable = uri, durable
@@ -126,15 +165,16 @@ class S3Upload:
 
     def write(self, data: bytes | memoryview) -> None:
         self._buffer += data
-        if len(self._buffer) >= min(FIRST_PART_BYTES << len(self._etags) // PARTS_PER_DOUBLING, MAX_PART_BYTES // 2):
-            self._send_part()
+        while len(self._buffer) >= (size_bytes := part_bytes(len(self._etags))):
+            self._send_part(size_bytes)
 
-    def _send_part(self) -> None:
+    def _send_part(self, size_bytes: int) -> None:
         self._upload_id = self._upload_id or call("create_multipart_upload", self._uri)["UploadId"]
-        number = len(self._etags) + 1
-        part = call("upload_part", self._uri, UploadId=self._upload_id, PartNumber=number, Body=self._buffer)
+        # One large write is not copied again for each of its parts: a bytearray drops its start in place.
+        body, number = self._buffer[:size_bytes], len(self._etags) + 1
+        del self._buffer[:size_bytes]
+        part = call("upload_part", self._uri, UploadId=self._upload_id, PartNumber=number, Body=body)
         self._etags.append(part["ETag"])
-        self._buffer = bytearray()
 
     def finish(self) -> Ticket:
         if not self._upload_id and not self._durable:
@@ -143,7 +183,7 @@ class S3Upload:
             self._buffer = bytearray()
             return []
         if self._buffer or not self._etags:
-            self._send_part()
+            self._send_part(len(self._buffer))
         return [self._upload_id, *self._etags]
 
     def abort(self) -> None:
@@ -160,6 +200,10 @@ class S3Backend:
             head = call("head_object", uri)
         except FileNotFoundError:
             return None
+        except OSError as error:
+            if http_status(error) in (400, 403):  # the answer to a HEAD has no body that could say why
+                read_range(FileInfo(uri, 1, ""), 0, 1)
+            raise
         return _describe(uri, head["ContentLength"], head)
 
     def list_folder(self, uri: str) -> Listing:

@@ -15,7 +15,8 @@ MIB = 2**20
 
 
 @pytest.fixture
-def small_parts(monkeypatch):
+def small_parts(s3, monkeypatch):
+    s3.needs_moto()
     monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1000)
     monkeypatch.setattr(joining, "LEAST_PART_BYTES", 1000)
 

@@ -1,16 +1,24 @@
 import datetime
 import logging
+import os
+import subprocess
 import threading
 import time
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from http.client import HTTPConnection
 
 import boto3
+import httpx
+import pytest
 from moto.s3.models import s3_backends
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
-CODES = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}
+from support import free_port, wait_for
+
+CODES = {400: "InvalidPart", 403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}
 STALL_SECONDS = 3
 MISHAPS = (500, 503, "stall", "cut", "lost answer")
 
@@ -28,14 +36,58 @@ def objects_in(bucket):
     return {key: keys[key] for key in list(keys)}
 
 
-class S3Server:
-    """moto on loopback, behind a proxy that can be told to spoil some requests."""
+def refusal(status, code):
+    return Response(f"<Error><Code>{code}</Code><Message>{code}</Message></Error>", status)
 
-    def __init__(self, port):
+
+def forwarding_to(port):
+    """With the Host header unchanged, so that signatures still hold."""
+
+    @Request.application
+    def forward(request):
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(request.method, request.environ["RAW_URI"], request.get_data(), dict(request.headers))
+            answer = connection.getresponse()
+            headers = [(name, value) for name, value in answer.getheaders() if name.lower() != "transfer-encoding"]
+            response = Response([answer.read()], answer.status, headers)
+        response.headers.pop("Date", None)  # the proxy adds its own
+        return response
+
+    return forward
+
+
+@contextmanager
+def minio(program, folder):
+    port, keys = free_port(), (os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"])
+    settings = {
+        "MINIO_ROOT_USER": keys[0],
+        "MINIO_ROOT_PASSWORD": keys[1],
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+    }
+    command = [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", folder]
+
+    def is_ready():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/minio/health/cluster").is_success
+
+    with subprocess.Popen(command, env=os.environ | settings) as process:
+        try:
+            wait_for(is_ready)
+            yield forwarding_to(port)
+        finally:
+            process.terminate()
+
+
+class S3Server:
+    """moto or another store on loopback, behind a proxy that can spoil requests, or take on a store's `habits`."""
+
+    def __init__(self, port, store=None, certificate=None):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.faults, self.requests, self.mishaps = [], [], {}
-        self._moto = DomainDispatcherApplication(create_backend_app)
-        self._server = make_server("127.0.0.1", port, self._serve, threaded=True)
+        self.habits, self.is_moto = [], not store
+        self.store = store or DomainDispatcherApplication(create_backend_app)
+        self._server = make_server("127.0.0.1", port, self._serve, threaded=True, ssl_context=certificate)
         self.client = boto3.client("s3")
 
     def fail(self, method, path_part, mishap, times=10**6):
@@ -43,7 +95,7 @@ class S3Server:
 
     def reset(self):
         """`mishaps` are by the request's number."""
-        self.faults.clear(), self.requests.clear(), self.mishaps.clear()
+        self.faults.clear(), self.requests.clear(), self.mishaps.clear(), self.habits.clear()
 
     def fetched_bytes(self, path_part=""):
         """Of the ranges that were asked for since the last reset."""
@@ -51,7 +103,12 @@ class S3Server:
         ranges = (each["HTTP_RANGE"].removeprefix("bytes=").split("-") for each in asked)
         return sum(int(last) - int(first) + 1 for first, last in ranges)
 
+    def needs_moto(self):
+        if not self.is_moto:
+            pytest.skip("it reaches into moto")
+
     def let_leases_expire(self, bucket):
+        self.needs_moto()
         for lease in (each for key, each in objects_in(bucket).items() if key.endswith("lock")):
             lease.last_modified -= datetime.timedelta(minutes=1)
 
@@ -65,19 +122,22 @@ class S3Server:
             is_hit = fault.method in (None, environ["REQUEST_METHOD"]) and fault.path_part in target
             if is_hit and fault.times and not mishap:
                 fault.times, mishap = fault.times - 1, fault.mishap
-        return (self._spoil(mishap, environ) if mishap else self._moto)(environ, start_response)
+        for habit in self.habits:
+            if answer := habit(environ):
+                Request(environ).get_data()
+                return answer(environ, start_response)
+        return (self._spoil(mishap, environ) if mishap else self.store)(environ, start_response)
 
     def _spoil(self, mishap, environ):
         if mishap in ("cut", "lost answer"):
-            answer = Response.from_app(self._moto, environ, buffered=True)
+            answer = Response.from_app(self.store, environ, buffered=True)
             if mishap == "cut" and len(body := answer.get_data()) > 1:
                 answer.headers["Content-Length"], answer.response = len(body), [body[: len(body) // 2]]
                 return answer
         else:
             Request(environ).get_data()
             time.sleep(STALL_SECONDS * (mishap == "stall"))
-        code = CODES[status := mishap if mishap in CODES else 500]
-        return Response(f"<Error><Code>{code}</Code><Message>{code}</Message></Error>", status)
+        return refusal(status := mishap if mishap in CODES else 500, CODES[status])
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
