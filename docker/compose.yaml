@@ -7,14 +7,18 @@ x-client: &client
   # Without a value here, these come from your environment if it has them.
   AWS_ACCESS_KEY_ID:
   AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
   AWS_DEFAULT_REGION:
   AWS_ENDPOINT_URL:
+  AWS_CONFIG_FILE:
+  FEEDMILL_ONE_WRITER:
+  HF_ENDPOINT:
   HF_HUB_OFFLINE:
   HF_TOKEN:
 
 x-feedmill: &feedmill
   image: feedmill
-  build: {context: .., dockerfile: docker/Dockerfile}
+  pull_policy: never
   init: true
   restart: unless-stopped
   environment: *client
@@ -35,6 +39,9 @@ services:
 
   server:
     <<: *feedmill
+    # Only this service builds the image: several that build one tag at once collide.
+    build: {context: .., dockerfile: docker/Dockerfile}
+    pull_policy: build
     command: [prefect, server, start, --host, 0.0.0.0, --port, "4200"]
     environment:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres:5432/prefect
@@ -103,7 +110,7 @@ services:
       start_period: 60s
 
   minio:
-    image: minio/minio:RELEASE.2025-01-20T14-49-07Z
+    image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
     profiles: [minio]
     restart: unless-stopped
     # Without both keys, MinIO would use its well-known default ones.

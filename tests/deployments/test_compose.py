@@ -27,6 +27,16 @@ def test_ports_are_on_loopback_and_lasting_services_have_health_checks():
     assert [name for name, service in SERVICES.items() if "healthcheck" not in service] == ["deploy"]
 
 
+def test_one_service_builds_the_image_and_clients_get_the_settings_of_stores_and_the_hub():
+    assert [name for name, service in SERVICES.items() if "build" in service] == ["server"]
+    assert all(
+        service["pull_policy"] in ("never", "build") for service in SERVICES.values() if service["image"] == "feedmill"
+    )
+    assert SERVICES["minio"]["image"].startswith("quay.io/")
+    for name in ("worker", "dask-worker"):
+        assert {"AWS_SESSION_TOKEN", "AWS_CONFIG_FILE", "HF_ENDPOINT"} <= SERVICES[name]["environment"].keys()
+
+
 class Stack(ExitStack):
     def __init__(self, folder):
         super().__init__()
