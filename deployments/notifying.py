@@ -5,12 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
-from feedmill.deployments.server import running_server
-from feedmill.errors import FeedmillError, NotReadyError, first_line
+from feedmill.errors import FeedmillError, NotReadyError
+from feedmill.flows.server import running_server
 from feedmill.hashing import key_of
 from feedmill.plans.config import Plan
 from feedmill.plans.dumps import Sighting, config_for
@@ -43,14 +42,16 @@ def notify(path: str, step: int | None, settings: dict[str, Any], name: str) -> 
             deployment = client.read_deployment_by_name(f"dump/{name}")
             identity, has_result = _look(parameters, deployment.parameters.get("plan"))
             key = uuid.uuid4().hex if settings.get("force") else key_of(parameters, identity, name)
+            # If an answer is lost and the request repeated, the run that we have made may have ended by then.
+            ours = {"notice": uuid.uuid4().hex}
             while True:
-                run = client.create_flow_run_from_deployment(deployment.id, parameters=parameters, idempotency_key=key)
-                if not (run.state and run.state.is_final()) or has_result:
+                run = client.create_flow_run_from_deployment(
+                    deployment.id, parameters=parameters, idempotency_key=key, context=ours
+                )
+                if run.context == ours or not (run.state and run.state.is_final()) or has_result:
                     return Notified(str(run.id), str(run.state_name))
                 key = key_of(str(run.id))
         except ObjectNotFound:
             raise NotReadyError(
                 f"The server has no deployment dump/{name}. Start feedmill up, or set --name."
             ) from None
-        except httpx.HTTPError as error:
-            raise NotReadyError(f"The server did not confirm the run ({first_line(error)}). Notify again.") from error

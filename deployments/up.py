@@ -14,9 +14,11 @@ from prefect.schedules import Cron
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
-from feedmill.deployments.server import lasting_server, without_credentials
 from feedmill.deployments.specs import Spec
 from feedmill.errors import NotReadyError, first_line
+from feedmill.flows.connection import without_credentials
+from feedmill.flows.leash import runs_leashed
+from feedmill.flows.server import lasting_server
 
 POLL_SECONDS = 3
 
@@ -34,7 +36,7 @@ def _register(spec: Spec, runner: Runner) -> None:
 
 def serve(specs: list[Spec], port: int, announce: Callable[[str], None]) -> None:
     """Until Ctrl-C or SIGTERM, which cancel the runs under way. `announce` gets the UI's address."""
-    with lasting_server(port):
+    with lasting_server(port), runs_leashed():
         # Schedules stay on, so that a night which falls into a restart runs late and is not lost.
         runner = Runner("feedmill", query_seconds=POLL_SECONDS, prefetch_seconds=0, pause_on_shutdown=False)
         for spec in specs:

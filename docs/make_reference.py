@@ -2,7 +2,7 @@
 
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.cli.options import describe_default, describe_key
-from feedmill.config import own_fields_first
+from feedmill.config import NO_EFFECT, own_fields_first
 from feedmill.corpus.config import MergeConfig, Source, TokenizeConfig
 from feedmill.plans.config import Plan, PlannedJob, Watch
 from feedmill.records.config import RecordsConfig
@@ -28,8 +28,13 @@ MODELS = {
 print("# Keys\n\n`make docs` writes this page from the config models.")
 for command, model in MODELS.items():
     print(f"\n## {command}\n\n| Key | Default | Meaning |\n|---|---|---|")
+    unused = [key for key, field in model.model_fields.items() if NO_EFFECT in field.metadata]
     for key, field in own_fields_first(model).items():
+        if key in unused:
+            continue
         default = describe_default(field).replace("|", "\\|")
         meaning = describe_key(field).replace("|", "\\|")
         shown = f"`{default}`" if default not in ("", "required") else default
         print(f"| `{key}` | {shown} | {meaning} |")
+    if unused:
+        print(f"\nThese keys of the replaced scripts are accepted and have no effect: `{'`, `'.join(unused)}`.")

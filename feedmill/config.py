@@ -4,9 +4,18 @@ import difflib
 import math
 import os
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
 from feedmill import storage
@@ -58,10 +67,16 @@ def _as_limit(value: object) -> object:
     return number
 
 
-Text = Annotated[str, Field(min_length=1)]
+Verbatim = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+"""A path or a name. A form keeps the blanks and line breaks that were typed or pasted around it."""
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
 """One string or a list of them."""
+Verbatims = Annotated[list[Verbatim], BeforeValidator(as_list)]
+AS_JSON = WithJsonSchema({})
+"""Prefect's forms have no input for a mapping, but a JSON editor for a value without a type."""
+JsonObject = Annotated[dict[str, Any] | None, AS_JSON]
 Share = Annotated[float, BeforeValidator(_as_number), Field(ge=0, le=1)]
 CountOrShare = Annotated[int | float, BeforeValidator(_as_limit)]
 Runner = Literal["auto", "threads", "processes", "dask"]
@@ -72,14 +87,18 @@ def nearest(word: str, choices: list[str]) -> str:
     return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, choices, 1, 0.5))
 
 
+def _is_needed(field: FieldInfo) -> bool:
+    """Some keys are optional only because another can stand in for them."""
+    return field.is_required() or (field.description or "").startswith("Required")
+
+
 def own_fields_first(model: type[Model]) -> dict[str, FieldInfo]:
     """The required keys, the job's own, then those that jobs share, then those without effect."""
     shared = {key for base in model.__mro__[1:] if base.__name__.endswith("JobConfig") for key in base.__annotations__}
 
     def rank(key: str) -> tuple[bool, ...]:
         field = model.model_fields[key]
-        is_needed = field.is_required() or (field.description or "").startswith("Required")
-        return not is_needed, NO_EFFECT in field.metadata, key in JobConfig.model_fields, key in shared
+        return not _is_needed(field), NO_EFFECT in field.metadata, key in JobConfig.model_fields, key in shared
 
     return {key: model.model_fields[key] for key in sorted(model.model_fields, key=rank)}
 
@@ -89,13 +108,33 @@ def describe_field(field: FieldInfo) -> str:
     return f"Has no effect. {text}".strip() if NO_EFFECT in field.metadata else text
 
 
-def _lay_out_form(schema: dict[str, Any], model: type[Model]) -> None:
-    """For Prefect's UI."""
-    for position, (key, field) in enumerate(own_fields_first(model).items()):
-        entry = schema["properties"][key]
-        entry |= {"position": position, "title": key, "description": describe_field(field)}
-        if field.default is None:  # the form would open on the tab "None", which hides the input
-            del entry["default"]
+def _form_input(key: str, position: int, entry: dict[str, Any], field: FieldInfo) -> dict[str, Any]:
+    if field.default is None:  # the form would open on the tab "None", which hides the input
+        del entry["default"]
+    return entry | {"position": position, "title": key, "description": describe_field(field).replace("`", "")}
+
+
+def _without_null(entry: dict[str, Any]) -> dict[str, Any]:
+    """An empty input means the same, and needs no tabs."""
+    if len(kinds := [kind for kind in entry.get("anyOf", []) if kind != {"type": "null"}]) != 1:
+        return entry
+    return {key: value for key, value in (kinds[0] | entry).items() if key != "anyOf"}
+
+
+def _lay_out_form(schema: dict[str, Any], model: type["JobConfig"]) -> None:
+    """For Prefect's UI: a short form, and in a second tab every key that has an effect."""
+    fields, entries = own_fields_first(model), schema.pop("properties")
+    unused = [key for key, field in fields.items() if NO_EFFECT in field.metadata]
+    keys = dict.fromkeys([*model.main_keys, *(key for key in fields if key not in unused)])
+    inputs = {key: _form_input(key, position, entries[key], fields[key]) for position, key in enumerate(keys)}
+    form = {key: schema.pop(key) for key in ("type", "additionalProperties", "required") if key in schema}
+    main = {
+        "title": "Main keys",
+        "properties": {key: _without_null(inputs[key]) for key in model.main_keys},
+        "required": [key for key in model.main_keys if _is_needed(fields[key])],
+    }
+    whole = {"title": "All keys", "properties": inputs, "patternProperties": {f"^{key}$": {} for key in unused}}
+    schema["anyOf"] = [form | main, form | whole]
 
 
 class Settings(Model):
@@ -130,12 +169,14 @@ class JobConfig(Settings):
     """The keys that every job has."""
 
     model_config = ConfigDict(json_schema_extra=_lay_out_form)
+    main_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of the short form in Prefect's UI."""
 
     workers: Annotated[int | None, NOT_IN_KEY] = Field(None, ge=1)
     """How many subsets are worked on at once. The default is the number of usable cores."""
     runner: Annotated[Runner, NOT_IN_KEY] = "auto"
     """Where the work runs. `auto` takes processes where they repay their start-up, and otherwise threads."""
-    dask_address: Annotated[str | None, NOT_IN_KEY] = None
+    dask_address: Annotated[Text | None, NOT_IN_KEY] = None
     """The scheduler for `runner: dask`, such as `tcp://scheduler:8786`. Without it, Dask runs on this machine."""
     work_dir: Annotated[Text | None, NOT_IN_KEY] = None
     """Where finished subsets are kept, in a folder named after the output. The default is `.feedmill` beside it."""
@@ -176,10 +217,10 @@ class JobConfig(Settings):
         return [key for key in fields if key in self.model_fields_set and NO_EFFECT in fields[key].metadata]
 
 
-def describe_invalid(error: ValidationError) -> str:
+def describe_invalid(error: ValidationError, within: tuple[str, ...] = ()) -> str:
     sentences = []
     for problem in error.errors():
-        key = ".".join(str(part) for part in problem["loc"])
+        key = ".".join(str(part) for part in (*within, *problem["loc"]))
         if problem["type"] == "missing":
             sentences.append(f"{key} is required.")
         elif problem["type"] == "value_error":

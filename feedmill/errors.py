@@ -78,3 +78,7 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(". ")
+
+
+def describe_fault(error: Exception) -> str:
+    return f"This is a fault in feedmill; please report it: {error!r}"

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
@@ -103,6 +103,8 @@ class Report(Model):
     """The fields that every job reports. Read as this class, a job's own fields are kept as extras."""
 
     model_config = ConfigDict(extra="allow")
+    row_word: ClassVar[str] = "row"
+    subset_word: ClassVar[str] = "subset"
 
     job: str
     format_version: int = FORMAT_VERSION
@@ -126,13 +128,16 @@ class Report(Model):
     inputs: list[InputFile]
     versions: dict[str, str]
 
+    def describe_use(self) -> str:
+        return f", wrote {self.rows.written:,}"
+
     def describe_counts(self) -> str:
         rows, subsets = self.rows, self.subsets
         dropped = "".join(f", dropped {number:,} {reason}" for reason, number in rows.dropped.items())
         rejects = "".join(f" (see {file.path})" for file in self.outputs if file.path.endswith(REJECTS_SUFFIX))
         return (
-            f"Read {count(rows.read, 'row')}, wrote {rows.written:,}{dropped}{rejects}. "
-            f"Reused {subsets.reused:,} of {count(subsets.total, 'subset')}."
+            f"Read {count(rows.read, self.row_word)}{self.describe_use()}{dropped}{rejects}. "
+            f"Reused {subsets.reused:,} of {count(subsets.total, self.subset_word)}."
         )
 
     def warning_texts(self) -> list[str]:

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator
 from importlib.resources import files
-from textwrap import TextWrapper
 
 from feedmill.manifest import Report
 from feedmill.summaries import Chart, Summary, shorten
 
-MOST_MARKDOWN_LINES, MARKDOWN_WIDTH = 200, 72
+MOST_MARKDOWN_LINES, MOST_MARKDOWN_BARS = 200, 30
 
 
 def render_page(report: Report, summary: Summary) -> str:
@@ -21,21 +20,25 @@ def render_page(report: Report, summary: Summary) -> str:
     return str(template.render(report=report, summary=summary, charts=scaled, shorten=shorten))
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fence(text: str) -> str:
+    return "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def _code(text: str) -> str:
+    """Only code is safe from becoming a link. Unlike a block of it, a span wraps at the window's edge."""
+    return f"{_fence(text)} {text} {_fence(text)}"
 
 
 def _block(lines: list[str]) -> str:
     more = [f"and {len(lines) - MOST_MARKDOWN_LINES:,} more"] if len(lines) > MOST_MARKDOWN_LINES else []
-    wrapper = TextWrapper(MARKDOWN_WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
-    text = "\n".join(wrapper.fill(part) for line in lines[:MOST_MARKDOWN_LINES] + more for part in line.splitlines())
-    return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}"
+    parts = [part for line in lines[:MOST_MARKDOWN_LINES] + more for part in line.splitlines() if part.strip()]
+    return "\n".join(f"{'  ' * part.startswith(' ')}- {_code(part.strip())}" for part in parts)
 
 
 def _cell(text: str) -> str:
-    """Only code is safe from becoming a link, and only a look-alike from ending the cell."""
+    """Only a look-alike of the bar is safe from ending the cell."""
     text = " ".join(shorten(text).split()).replace("|", "¦")
-    return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if text else ""
+    return _code(text) if text else ""
 
 
 def _markdown_parts(summary: Summary, warnings: list[str]) -> Iterator[str]:
@@ -47,8 +50,16 @@ def _markdown_parts(summary: Summary, warnings: list[str]) -> Iterator[str]:
         rows = [[*map(_cell, row[: table.text_columns]), *row[table.text_columns :]] for row in table.rows]
         yield f"### {table.title}"
         yield "\n".join(f"| {' | '.join(row)} |" for row in (table.header, aligns, *rows))
+    for chart in (chart for chart in summary.charts if chart.bars and not summary.tables):
+        bars = [f"{shorten(bar.label)}: {bar.text}" for bar in chart.bars]
+        more = [f"and {len(bars) - MOST_MARKDOWN_BARS:,} more"] if len(bars) > MOST_MARKDOWN_BARS else []
+        yield from (f"### {_code(' '.join(chart.title.split()))}", _block(bars[:MOST_MARKDOWN_BARS] + more))
+
+
+def storable(text: str) -> str:
+    """A database takes neither a NUL nor half a character."""
+    return text.replace("\0", "\\0").encode(errors="replace").decode()
 
 
 def render_markdown(summary: Summary, warnings: list[str]) -> str:
-    # A database takes neither a NUL nor half a character.
-    return "\n\n".join(_markdown_parts(summary, warnings)).replace("\0", "\\0").encode(errors="replace").decode()
+    return storable("\n\n".join(_markdown_parts(summary, warnings)))

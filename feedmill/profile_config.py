@@ -11,6 +11,8 @@ Milliseconds = Annotated[float, Field(ge=0, le=10**12)]
 
 
 class ProfileJobConfig(JobConfig):
+    main_keys = ("input", "output")
+
     input: Annotated[Text, NOT_IN_KEY]
     """A folder that is searched to any depth. Nothing in it is changed."""
     output: Annotated[Text, NOT_IN_KEY]

@@ -37,7 +37,7 @@ class Summary:
     lines: list[str]
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
-    """Only a page shows these."""
+    """A page draws these. Prefect's UI lists their figures, unless there are tables to give them."""
 
 
 def count(number: int, noun: str) -> str:

@@ -11,8 +11,9 @@ from feedmill.checkpoints.judging import Facts, conclude
 from feedmill.checkpoints.plan import Outcome, refuse_writing_into_inputs
 from feedmill.checkpoints.report import CheckpointReport, VerdictError
 from feedmill.checkpoints.survey import Survey
+from feedmill.flows.defining import job_flow
 from feedmill.flows.running import in_groups, map_task, run, run_here
-from feedmill.flows.showing import job_flow, present
+from feedmill.flows.showing import present
 from feedmill.tasks import checkpoints as tasks
 from feedmill.tasks.common import claim_output
 from feedmill.workers import Workload, choose_execution

@@ -9,8 +9,9 @@ from feedmill.corpus.publish import collect_subsets
 from feedmill.corpus.report import MergeReport, TokenizeReport
 from feedmill.corpus.tokenizer.encoder import EngineMismatchError
 from feedmill.corpus.tokenizer.resolve import distrust_fast_engine
+from feedmill.flows.defining import job_flow
 from feedmill.flows.running import in_groups, mapped, mapped_subsets, run, run_here
-from feedmill.flows.showing import job_flow, present
+from feedmill.flows.showing import present
 from feedmill.publishing import Publisher
 from feedmill.tasks import corpus as tasks
 from feedmill.tasks.common import claim_output
@@ -21,7 +22,7 @@ def tokenize(config: TokenizeConfig) -> TokenizeReport | MergeReport:
     """Turn a corpus into Megatron datasets, reusing every subset that is unchanged."""
     config = config.resolved()
     if config.merge_group_keys:
-        return merge(config.as_merge())
+        return _merge(config.as_merge())
     inputs = run_here(tasks.list_inputs, config)
     with run_here(claim_output, config.target, "tokenize") as publisher:
         return _tokenize(config, inputs, publisher)
@@ -55,6 +56,10 @@ def _in_parts(plan: TokenizePlan, publisher: Publisher) -> TokenizeReport:
 @job_flow
 def merge(config: MergeConfig) -> MergeReport:
     """Join existing Megatron datasets."""
+    return _merge(config)
+
+
+def _merge(config: MergeConfig) -> MergeReport:
     config = config.resolved()
     with run_here(claim_output, config.target, "merge") as publisher:
         plan = run(tasks.check_datasets, config)

@@ -1,18 +1,20 @@
 """The flows that run unattended: `nightly`, `dump` and `sweep`."""
 
+import asyncio
 import datetime
 from dataclasses import replace
-from typing import Any
+from zoneinfo import ZoneInfo
 
-from prefect import flow
 from prefect.runtime import flow_run
 
 from feedmill import storage
 from feedmill.catalog import JOBS
 from feedmill.checkpoints.report import CheckpointReport, VerdictError, summarize
+from feedmill.config import JsonObject, Text
 from feedmill.errors import ExitStatus, FeedmillError
 from feedmill.flows.checkpoints import checkpoint
-from feedmill.flows.showing import failure_shown, rename_run, show
+from feedmill.flows.defining import shown_flow
+from feedmill.flows.showing import name_run, show
 from feedmill.outputs import PAGE
 from feedmill.plans import dumps
 from feedmill.plans.config import Plan
@@ -20,8 +22,29 @@ from feedmill.plans.night import NightFailedError, NightReport, run_night
 from feedmill.summaries import Summary
 
 
-@flow(name="nightly", persist_result=False)
-def nightly(plan: str, date: datetime.date | None = None, only: list[str] | None = None) -> NightReport:
+def _is_due(cron: str, clock: datetime.datetime) -> bool:
+    from prefect.server.schemas.schedules import CronSchedule
+
+    start = clock.replace(tzinfo=datetime.UTC)
+    return bool(asyncio.run(CronSchedule(cron=cron, timezone="UTC").get_dates(1, start, start)))
+
+
+def scheduled_date(plan: Plan, time: datetime.datetime) -> datetime.date:
+    """A time that the clocks skip is scheduled an hour later, which may be on the next day."""
+    zone, seconds = ZoneInfo(plan.timezone), time.timestamp()
+    clock = datetime.datetime.fromtimestamp(seconds, zone)
+    unshifted = datetime.datetime.fromtimestamp(seconds - 3600, zone).replace(tzinfo=None) + datetime.timedelta(hours=1)
+    is_shifted = (
+        plan.cron
+        and unshifted.date() < clock.date()
+        and _is_due(plan.cron, unshifted)
+        and not _is_due(plan.cron, clock)
+    )
+    return (unshifted if is_shifted else clock).date()
+
+
+@shown_flow
+def nightly(plan: Text, date: datetime.date | None = None, only: list[Text] | None = None) -> NightReport:
     """Run a plan's jobs for one night, each into a new folder.
 
     Args:
@@ -29,33 +52,31 @@ def nightly(plan: str, date: datetime.date | None = None, only: list[str] | None
         date: The night to make, for a backfill. By default the date for which this run was scheduled.
         only: The jobs to run. By default all.
     """
-    with failure_shown():
-        loaded = Plan.load(plan)
-        date = date or loaded.date_at(flow_run.scheduled_start_time)
-        rename_run(f"nightly {date}")
-        report = run_night(loaded, date, only, lambda job, config: JOBS[job].flow()(config))
-    show(report.summarize(), report.warnings)
+    loaded = Plan.load(plan)
+    date = date or scheduled_date(loaded, flow_run.scheduled_start_time)
+    name_run(f"nightly {date}")
+    report = run_night(loaded, date, only, lambda job, config: JOBS[job].flow()(config))
+    show(report.summarize(), report.warning_texts())
     if report.status != "ok":
         raise NightFailedError(report)
     return report
 
 
-@flow(name="dump", persist_result=False)
+@shown_flow
 def dump(
-    path: str, step: int | None = None, plan: str | None = None, settings: dict[str, Any] | None = None
+    path: Text, step: int | None = None, plan: Text | None = None, settings: JsonObject = None
 ) -> CheckpointReport:
-    """Wait for a dump that a trainer has announced, and run `checkpoint` on it unless it has a result already.
+    """Wait for a dump that a trainer has announced, and check it unless it has a result already.
 
     Args:
         path: A checkpoint folder, or the folder that holds some.
         step: The step that was saved.
         plan: The plan whose watch gives the golden side, the options and the output.
-        settings: Keys of `checkpoint` that win over the watch's.
+        settings: Keys of the job checkpoint that win over those of the watch, as JSON.
     """
-    with failure_shown():
-        config = dumps.config_for(path, step, Plan.load(plan) if plan else None, settings or {})
-        rename_run(f"dump {storage.name(config.test)}" + ("" if config.step is None else f" step {config.step}"))
-        report, is_earlier = dumps.check_announced(config, checkpoint)
+    config = dumps.config_for(path, step, Plan.load(plan) if plan else None, settings or {})
+    name_run(f"dump {storage.name(config.test)}" + ("" if config.step is None else f" step {config.step}"))
+    report, is_earlier = dumps.check_announced(config, checkpoint)
     summary, source = summarize(report), "An earlier run has checked these files" if is_earlier else "Plots"
     show(replace(summary, lines=[*summary.lines, f"{source}: {report.folder}/{PAGE}"]), report.warning_texts())
     if report.status != "ok":
@@ -67,20 +88,20 @@ class BadDumpsError(FeedmillError):
     exit_status = ExitStatus.CHECK_FAILED
 
 
-@flow(name="sweep", flow_run_name="sweep {watch}", persist_result=False)
-def sweep(plan: str, watch: str) -> list[str]:
-    """Run `checkpoint` on every finished dump of a watch that has no result yet.
+@shown_flow
+def sweep(plan: Text, watch: Text) -> list[str]:
+    """Check every finished dump of a watch that has no result yet.
 
     Args:
         plan: The plan's YAML file.
         watch: The watch's name in it.
     """
+    name_run(f"sweep {watch}")
     lines, bad = [], []
-    with failure_shown():
-        for swept in dumps.sweep(Plan.load(plan).watch_config(watch, {}), checkpoint):
-            said = f"{swept.report.verdict}, see {swept.report.folder}/{PAGE}" if swept.report else swept.error
-            lines.append(f"{swept.name}: {said or f'waiting. {swept.waits_because}'}")
-            bad += lines[-1:] if swept.error or (swept.report and swept.report.status != "ok") else []
+    for swept in dumps.sweep(Plan.load(plan).watch_config(watch, {}), checkpoint):
+        said = f"{swept.report.verdict}, see {swept.report.folder}/{PAGE}" if swept.report else swept.error
+        lines.append(f"{swept.name}: {said or f'waiting. {swept.waits_because}'}")
+        bad += lines[-1:] if swept.error or (swept.report and swept.report.status != "ok") else []
     show(Summary(lines or ["Every dump has a result."]))
     if bad:
         raise BadDumpsError("\n".join(bad))

@@ -1,7 +1,8 @@
 """The flow `serving`."""
 
+from feedmill.flows.defining import job_flow
 from feedmill.flows.running import map_bundles, run, run_here
-from feedmill.flows.showing import job_flow, present
+from feedmill.flows.showing import present
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.load import load_profile
 from feedmill.serving.report import ServingReport

@@ -1,134 +1,144 @@
-"""What a run shows in Prefect's UI: its name, its progress and its summary."""
+"""What a run shows in Prefect's UI: its name, its progress, its summary, and the event of a new output."""
 
-import functools
+import re
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import replace
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, cast
 from uuid import UUID
 
 import httpx
-from prefect import Flow, flow
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
-from prefect.runtime import flow_run
+from prefect.events import emit_event
 
 from feedmill import progress, storage
 from feedmill.catalog import JOBS
-from feedmill.config import JobConfig
-from feedmill.errors import FeedmillError
-from feedmill.flows.running import cluster_for, run_here
-from feedmill.manifest import Report
-from feedmill.pages import render_markdown
+from feedmill.flows.running import run_here
+from feedmill.manifest import Report, add_counts
+from feedmill.outputs import Output
+from feedmill.pages import render_markdown, storable
 from feedmill.publishing import Publisher
 from feedmill.summaries import Summary
 from feedmill.tasks.common import log, write_page
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 JobReport = TypeVar("JobReport", bound=Report)
 
-PROGRESS_EVERY_SECONDS = 3
+PROGRESS_EVERY_SECONDS = 3.0
+PUBLISHED_EVENT = "prefect.asset.materialization.succeeded"
 
 
-def _context() -> FlowRunContext:
+def _current() -> tuple[SyncPrefectClient, FlowRun]:
     context = FlowRunContext.get()
     assert context
-    return context
-
-
-def _run_id(context: FlowRunContext) -> UUID:
     assert context.flow_run
-    return context.flow_run.id
+    return cast(SyncPrefectClient, context.client), context.flow_run
 
 
 def show(summary: Summary, warnings: list[str] | None = None) -> None:
-    """As the running flow's artifact."""
-    context, markdown = _context(), render_markdown(summary, warnings or [])
-    artifact = ArtifactCreate(type="markdown", data=markdown, description="Summary", flow_run_id=_run_id(context))
+    """As the running flow's artifact. The output is right all the same if that fails."""
+    (client, run), markdown = _current(), render_markdown(summary, warnings or [])
     try:
-        context.client.create_artifact(artifact)
-    except httpx.HTTPError as error:  # the output is right all the same
-        log.warning("The summary did not reach the Prefect server: %s", error)
+        client.create_artifact(
+            ArtifactCreate(type="markdown", data=markdown, description="Summary", flow_run_id=run.id)
+        )
+    except httpx.HTTPError as error:
+        if isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error:  # an outage is told at the end
+            log.warning("The Prefect server refused the summary: %s", error)
+
+
+def clear_earlier_try() -> None:
+    """The UI's Retry runs the same run again."""
+    client, run = _current()
+    if run.run_count > 1:
+        own = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[run.id]))
+        for artifact in client.read_artifacts(artifact_filter=own):
+            client.delete_artifact(artifact.id)
 
 
 class _ProgressArtifact(progress.Display):
-    """A run that ends within a few seconds gets none."""
-
     def __init__(self) -> None:
-        self._context, self._sending = _context(), threading.Lock()
-        self._due = time.monotonic() + PROGRESS_EVERY_SECONDS
         self._step, self._done_bytes, self._total_bytes = "Starting", 0, 0
-        self.artifact_id: UUID | None = None
 
     def begin(self, step: str, total_bytes: int) -> None:
         self._step, self._done_bytes, self._total_bytes = step, 0, total_bytes
-        self.advance(0)
 
     def advance(self, size_bytes: int) -> None:
         self._done_bytes += size_bytes
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + PROGRESS_EVERY_SECONDS
-            self.send(self._step, min(self._done_bytes / self._total_bytes, 1) if self._total_bytes else 0)
 
-    def send(self, step: str, share: float) -> None:
-        client, percent = cast(SyncPrefectClient, self._context.client), round(100.0 * share, 1)
-        with self._sending, suppress(httpx.HTTPError):
-            if self.artifact_id:
-                client.update_artifact(self.artifact_id, ArtifactUpdate(data=percent, description=step))
-            else:
-                new = ArtifactCreate(
-                    type="progress", data=percent, description=step, flow_run_id=_run_id(self._context)
-                )
-                self.artifact_id = client.create_artifact(new).id
-
-
-def rename_run(name: str) -> None:
-    context = _context()
-    context.client.set_flow_run_name(_run_id(context), name)
+    def send_until(self, end: threading.Event) -> None:
+        client, run = _current()
+        artifact_id: UUID | None = None
+        sent = None
+        while not end.wait(PROGRESS_EVERY_SECONDS):
+            step, percent = self._step, round(100.0 * min(self._done_bytes / (self._total_bytes or float("inf")), 1), 1)
+            with suppress(httpx.HTTPError, RuntimeError):  # the run may have ended and closed its client
+                if not artifact_id:
+                    new = ArtifactCreate(type="progress", data=percent, description=step, flow_run_id=run.id)
+                    artifact_id = client.create_artifact(new).id
+                elif sent != (step, percent):
+                    client.update_artifact(artifact_id, ArtifactUpdate(data=percent, description=step))
+                sent = step, percent
+        with suppress(httpx.HTTPError, RuntimeError):
+            if artifact_id:
+                client.delete_artifact(artifact_id)
 
 
 @contextmanager
-def failure_shown() -> Iterator[None]:
+def progress_shown() -> Iterator[None]:
+    """While the block lasts, from a few seconds on. A thread sends it, so that no worker waits for the server."""
+    display, end = _ProgressArtifact(), threading.Event()
+    sender = threading.Thread(target=copy_context().run, args=(display.send_until, end), daemon=True)
+    sender.start()
     try:
-        yield
-    except FeedmillError as error:
-        if not error.has_report:
-            show(Summary([f"Failed: {error}"]))
-        raise
+        with progress.shown_on(display):
+            yield
+    finally:
+        end.set()
+        sender.join(5)
 
 
-def _run_name(job: str) -> str:
-    with suppress(FeedmillError):  # the flow will refuse it, in its own words
-        target = flow_run.parameters["config"].resolved().target
-        place = target.folder if target.name == job else target.prefix
-        return f"{job} {storage.name(storage.parent(place))}/{storage.name(place)}"
-    return job
+def _is_made_up(name: str) -> bool:
+    """Whether it is one of the server's random names, which end in an animal."""
+    from coolname.data import config
+
+    lists: Any = config
+    entries = [lists[kind].get("words") or lists[kind]["phrases"] for kind in lists["subj"]["lists"]]
+    animals = {each if isinstance(each, str) else each[-1] for some in entries for each in some}
+    return bool(re.fullmatch("[a-z]+(-[a-z]+)+", name)) and name.rpartition("-")[2] in animals
 
 
-def job_flow(function: Callable[Parameters, Result]) -> Flow[Parameters, Result]:
-    """A flow with one parameter, `config`. Its runs are named after their output."""
+def name_run(name: str) -> None:
+    """Unless it was given one, as in the UI's form."""
+    client, run = _current()
+    if not run.deployment_id or _is_made_up(run.name):
+        client.set_flow_run_name(run.id, storable(name))
 
-    @functools.wraps(function)
-    def shown(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        (config,) = cast(tuple[JobConfig], (*arguments, *keywords.values()))
-        with failure_shown(), cluster_for(config), progress.shown_on(display := _ProgressArtifact()):
-            result = function(*arguments, **keywords)
-        if display.artifact_id:
-            display.send("Done", 1)
-        return result
 
-    job = function.__name__
-    return flow(name=job, flow_run_name=lambda: _run_name(job), persist_result=False)(shown)
+def _announce(report: Report, output: Output) -> None:
+    path = output.folder if output.name == report.job else output.prefix
+    resource = {
+        "prefect.resource.id": storable(f"file://{path}" if storage.is_local(path) else path),
+        "prefect.resource.name": storable(storage.name(path)),
+        "feedmill.job": report.job,
+    }
+    held = add_counts(report.file_counts.values())
+    counts = report.model_dump(mode="json", include={"rows", "subsets", "key"})
+    places = {"path": storable(path), "manifest": storable(output.manifest_uri)}
+    emit_event(PUBLISHED_EVENT, resource, payload=places | counts | {"holds": held, "warnings": len(report.warnings)})
 
 
 def present(report: JobReport, publisher: Publisher) -> JobReport:
-    """Write the output's page, and show the summary."""
+    """Write the output's page, show the summary, and tell automations of an output that is new."""
     summary = JOBS[report.job].summarize(report)
     summary = replace(summary, lines=[*summary.lines, report.describe_counts()])
-    page = run_here(write_page, report, summary, publisher)
+    page, is_new = run_here(write_page, report, summary, publisher)
+    if is_new and report.status == "ok":
+        _announce(report, publisher.output)
     show(replace(summary, lines=[*summary.lines, *[f"Plots: {page}"] * bool(page)]), report.warning_texts())
     return report

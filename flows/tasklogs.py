@@ -1,7 +1,8 @@
 """The flow `tasklogs`."""
 
+from feedmill.flows.defining import job_flow
 from feedmill.flows.running import map_bundles, run, run_here
-from feedmill.flows.showing import job_flow, present
+from feedmill.flows.showing import present
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.report import TasklogsReport
 from feedmill.tasks import tasklogs as tasks

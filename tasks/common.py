@@ -8,6 +8,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.logging.handlers import APILogHandler
+from prefect.runtime import task_run as this_task
 from prefect.states import Completed
 
 from feedmill import storage
@@ -30,14 +33,23 @@ RETRY_DELAYS_SECONDS: list[float] = [1, 5, 20]
 log = logging.getLogger("feedmill")
 
 
-def _hide_traceback(record: logging.LogRecord) -> bool:
-    if record.exc_info and isinstance(record.exc_info[1], FeedmillError):
-        record.exc_info = None
-    return True
+class _RunLog(APILogHandler):
+    """What we say within a run, such as why it waits, goes into that run's log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if FlowRunContext.get() or TaskRunContext.get():
+            super().emit(record)
 
 
-for _logger in ("prefect.task_runs", "prefect.flow_runs"):
-    logging.getLogger(_logger).addFilter(_hide_traceback)
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    """Prefect logs our errors as it does crashes. The state in which the run ends says all that there is to say."""
+    return not (record.exc_info and isinstance(record.exc_info[1], FeedmillError))
+
+
+log.addHandler(_RunLog())
+log.setLevel(logging.INFO)
+for _logger in ("prefect.task_runs", "prefect.flow_runs", "prefect.engine"):
+    logging.getLogger(_logger).addFilter(_is_no_refusal)
 
 
 def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
@@ -109,12 +121,14 @@ class BundleGroup:
 
 
 @job_task()
-def write_page(report: Report, summary: Summary, publisher: Publisher) -> str | None:
-    """Store the report as a page beside the output, and say where."""
+def write_page(report: Report, summary: Summary, publisher: Publisher) -> tuple[str | None, bool]:
+    """Store the report as a page beside the output. Says where, and whether it is the first since the files changed."""
     publisher.check_locks()
-    if uri := next(publisher.output.page_places(), None):
-        storage.write_bytes(uri, render_page(report, summary).encode(errors="replace"), publisher.output.control_folder)
-    return uri
+    if not (uri := next(publisher.output.page_places(), None)):
+        return None, True
+    is_new = not storage.stat(uri) or this_task.run_count > 1
+    storage.write_bytes(uri, render_page(report, summary).encode(errors="replace"), publisher.output.control_folder)
+    return uri, is_new
 
 
 @job_task()

@@ -1,4 +1,4 @@
-"""Has the Prefect server post to FEEDMILL_ALERT_URL whenever a run fails or crashes. Run it once."""
+"""Has the Prefect server post to FEEDMILL_ALERT_URL whenever a run fails, crashes or has warnings. Run it once."""
 
 import os
 from datetime import timedelta
@@ -17,7 +17,9 @@ webhook = CustomWebhookNotificationBlock(
 )
 Automation(
     name="feedmill: tell of failures",
-    trigger=EventTrigger(expect={"prefect.flow-run.Failed", "prefect.flow-run.Crashed"}, match=RUNS),
+    trigger=EventTrigger(
+        expect={f"prefect.flow-run.{state}" for state in ("Failed", "Crashed", "CompletedWithWarnings")}, match=RUNS
+    ),
     actions=[
         SendNotification(
             block_document_id=webhook.save("feedmill-alerts", overwrite=True),

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from feedmill import storage
-from feedmill.config import JobConfig, Model, Share, Text, as_list
+from feedmill.config import AS_JSON, JobConfig, Model, Share, Text, as_list
 from feedmill.outputs import Output
 
 Part = Literal["batch", "sparse", "dense", "loss"]
@@ -48,7 +48,7 @@ class DiffConfig(JobConfig):
     """See `rtol`."""
     equal_nan: bool = False
     """Let NaN match NaN."""
-    tolerances: dict[str, Tolerance] | None = None
+    tolerances: Annotated[dict[str, Tolerance] | None, AS_JSON] = None
     """Those three keys for a `table`, a `table/slot`, a variable, a feature or `loss`. `*` is a wildcard."""
     min_key_overlap: Share = 1.0
     """The least share of a table's keys that both sides must have."""
@@ -94,6 +94,8 @@ class DiffConfig(JobConfig):
 
 class CheckpointConfig(DiffConfig):
     """Wait for a dump, then check its health or compare it with a golden one."""
+
+    main_keys = ("test", "output", "golden", "step", "rtol", "atol", "ready")
 
     output: Text
     """The folder that gets the report, and the export."""

@@ -17,8 +17,13 @@ SHOWN_FINDINGS = 20
 class CheckpointReport(Report):
     """Its further fields are those of `diff`. Its rows are the dump's stored rows, and its subsets pieces of work."""
 
+    row_word, subset_word = "stored row", "check"
+
     verdict: Verdict
     notes: list[Finding]
+
+    def describe_use(self) -> str:
+        return ""
 
     def warning_texts(self) -> list[str]:
         """`warnings` has only their codes."""

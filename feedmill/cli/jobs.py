@@ -14,8 +14,8 @@ import yaml
 from feedmill.catalog import JOBS
 from feedmill.cli import terminal
 from feedmill.config import JobConfig, Model
-from feedmill.deployments.server import prefect_server, prepare_environment
 from feedmill.errors import ExitStatus
+from feedmill.flows.server import prepare_environment
 from feedmill.manifest import Report
 from feedmill.planning import Plan
 from feedmill.summaries import count
@@ -57,6 +57,9 @@ class _StandardError(logging.Handler):
         terminal.tell(record.getMessage())
 
 
+_STANDARD_ERROR = _StandardError()
+
+
 def run_flow(job: str, config: JobConfig) -> Any:
     return call_flow(JOBS[job].flow_path, config)
 
@@ -70,10 +73,9 @@ def call_flow(path: str, *arguments: object) -> Any:
         gc.freeze()
         gc.enable()
         log = logging.getLogger("feedmill")
-        log.handlers, log.propagate = [_StandardError()], False
-        log.setLevel(logging.INFO)
-        with prefect_server():
-            return flow(*arguments)
+        log.addHandler(_STANDARD_ERROR)
+        log.propagate = False
+        return flow(*arguments)
 
 
 def print_report(report: Report, as_json: bool) -> ExitStatus:

@@ -1,6 +1,5 @@
 """The `feedmill` command. It imports only the command that is asked for, so that help comes at once."""
 
-import gc
 import importlib
 import os
 import signal
@@ -10,7 +9,7 @@ from typing import NoReturn
 
 from feedmill import __version__
 from feedmill.cli import process, terminal
-from feedmill.errors import ConfigError, ExitStatus, FeedmillError
+from feedmill.errors import ConfigError, ExitStatus, FeedmillError, describe_fault
 
 # name: (module in this package, summary)
 COMMANDS = {
@@ -59,7 +58,7 @@ def run(words: list[str]) -> ExitStatus:
         raise
     except Exception as error:
         traceback.print_exc()
-        status, message = ExitStatus.OUR_FAULT, f"This is a fault in feedmill; please report it: {error!r}"
+        status, message = ExitStatus.OUR_FAULT, describe_fault(error)
     terminal.tell(f"Error: {message}")
     if "--json" in words:
         from feedmill.manifest import FORMAT_VERSION
@@ -76,5 +75,4 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os._exit(128 + signal.SIGPIPE)
-    gc.freeze()  # or the last collection would walk through everything that was imported
-    sys.exit(status)
+    process.leave(status)

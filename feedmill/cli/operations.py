@@ -12,9 +12,9 @@ import yaml
 from feedmill.cli import terminal
 from feedmill.cli.jobs import call_flow
 from feedmill.cli.options import Parser, parse_values, whole_number
-from feedmill.deployments.server import prepare_environment, stored_password
 from feedmill.deployments.specs import DEFAULT_NAME, deployment_specs, prefect_yaml
 from feedmill.errors import ConfigError, ExitStatus
+from feedmill.flows.server import prepare_environment, stored_password
 from feedmill.plans.config import Plan
 from feedmill.plans.dumps import NotifyConfig
 from feedmill.plans.night import NightFailedError, chosen_jobs

@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+import logging
 import os
 import signal
 import sys
+from typing import NoReturn
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
@@ -12,6 +14,7 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 def set_up() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what we started is stopped too
+    logging.raiseExceptions = False  # Prefect would print each batch of log lines that it cannot send
     # We use neither, and both cost start-up time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
@@ -21,6 +24,14 @@ def set_up() -> None:
         mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
         mallopt(M_TOP_PAD, 64 * 2**20)
+
+
+def leave(status: int) -> NoReturn:
+    if (connection := sys.modules.get("feedmill.flows.connection")) and connection.outage.since:
+        gc.collect()  # which frees the workers' semaphores
+        os._exit(status)  # Prefect would try for minutes to send its last events
+    gc.freeze()  # or the last collection would walk through everything that was imported
+    sys.exit(status)
 
 
 class _NoPandas:

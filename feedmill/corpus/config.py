@@ -1,11 +1,24 @@
 """The settings of `tokenize` and `merge`. Key names are those of the tools that they replace."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from feedmill import storage
-from feedmill.config import NO_EFFECT, NOT_IN_KEY, JobConfig, Settings, Share, Text, Texts, as_list
+from feedmill.config import (
+    AS_JSON,
+    NO_EFFECT,
+    NOT_IN_KEY,
+    JobConfig,
+    JsonObject,
+    Settings,
+    Share,
+    Text,
+    Texts,
+    Verbatim,
+    Verbatims,
+    as_list,
+)
 from feedmill.corpus import settings
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.tokenizer.files import absolute_if_path
@@ -52,11 +65,13 @@ def _fit_in_file_names(keys: list[str]) -> list[str]:
 
 
 Prefix = Annotated[Text, AfterValidator(_name_a_file)]
-Keys = Annotated[Texts, AfterValidator(_fit_in_file_names)]
+Keys = Annotated[Verbatims, AfterValidator(_fit_in_file_names)]
 
 
 class MergeConfig(JobConfig):
     """Join existing Megatron datasets."""
+
+    main_keys = ("input", "output_prefix")
 
     input: Texts = Field(min_length=1)
     """The datasets to join, in order: folders, patterns or prefixes. A folder's or pattern's are sorted by name."""
@@ -95,6 +110,16 @@ def _absolute_inputs(paths: list[str]) -> list[str]:
 class TokenizeConfig(RowJobConfig):
     """Turn a corpus into Megatron .bin/.idx datasets."""
 
+    main_keys = (
+        "input",
+        "output_prefix",
+        "tokenizer_name_or_path",
+        "handler_name",
+        "json_keys",
+        "append_eod",
+        "seq_length",
+    )
+
     input: Annotated[Texts, NOT_IN_KEY] = []
     """Required without `sources`: files, folders or patterns, local or `s3://`, in order; or `hf://owner/name`."""
     output_prefix: Annotated[Prefix, NOT_IN_KEY]
@@ -127,8 +152,8 @@ class TokenizeConfig(RowJobConfig):
     """A sequence of this many tokens or more is too long. With `pack`, the length of every pack."""
     on_too_long: Literal["drop", "truncate", "fail"] = "drop"
     """What happens to a sequence that is too long. `truncate` keeps its first `seq_length` - 1 tokens."""
-    map_keys: dict[str, str | None] | None = None
-    """The input field for each role, such as `{prompt: question}`. An empty name switches a role off."""
+    map_keys: Annotated[dict[str, str | None] | None, AS_JSON] = None
+    """The input field for each role, such as `{"prompt": "question"}`. An empty name switches a role off."""
     prompt_type: Annotated[str, BeforeValidator(_tidy_template_name)] = "empty"
     """The prompt template's name."""
     prompt_type_path: Annotated[Text | None, NOT_IN_KEY] = None
@@ -139,9 +164,9 @@ class TokenizeConfig(RowJobConfig):
     """Keep the answers' thoughts under the `qwen3` template."""
     dataset_additional_keys: Annotated[Keys, BeforeValidator(lambda keys: keys or [])] = []
     """Further outputs of the R1 and Math17k handlers: `labels` for the answer, or a field's name."""
-    placeholder_token: Text = "ки"
+    placeholder_token: Verbatim = "ки"
     """What marks the end of a step in process reward data."""
-    reward_tokens: Texts | None = []
+    reward_tokens: Verbatims | None = []
     """The step labels that process reward data may have. Null allows any."""
     pack: Annotated[bool, NOT_IN_KEY] = False
     """Pack supervised samples into sequences of `seq_length` tokens."""
@@ -153,8 +178,8 @@ class TokenizeConfig(RowJobConfig):
     """What ChatHandler reads. `auto` goes by the first record's fields."""
     train_on: Literal["all", "last"] = "all"
     """Which of the assistant's messages ChatHandler trains."""
-    chat_template_kwargs: dict[str, Any] | None = None
-    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    chat_template_kwargs: JsonObject = None
+    """Variables for the chat template, such as `{"enable_thinking": false}`."""
     chat_template_path: Annotated[Text | None, NOT_IN_KEY] = None
     """A Jinja file to use in place of the tokenizer's chat template."""
     parse_tool_arguments: bool | None = None

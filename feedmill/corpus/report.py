@@ -49,6 +49,8 @@ class Ingredient(Model):
 class MergeReport(Report):
     """Its subsets are the input datasets, and its rows their documents."""
 
+    row_word, subset_word = "document", "dataset"
+
     datasets: list[DatasetSummary]
     groups: dict[str, list[str]]
     """The inputs of each dataset, in order."""

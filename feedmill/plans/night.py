@@ -9,7 +9,15 @@ from typing import Literal, cast
 
 from feedmill import storage
 from feedmill.config import JobConfig, Model, nearest
-from feedmill.errors import BusyError, ConfigError, ExitStatus, FeedmillError, NotReadyError, TransientStorageError
+from feedmill.errors import (
+    BusyError,
+    ConfigError,
+    ExitStatus,
+    FeedmillError,
+    NotReadyError,
+    TransientStorageError,
+    describe_fault,
+)
 from feedmill.inputs import name_some
 from feedmill.manifest import FORMAT_VERSION, Report, SubsetCounts
 from feedmill.plans.config import Plan
@@ -47,6 +55,9 @@ class NightReport(Model):
     @property
     def warnings(self) -> list[str]:
         return [f"{name}: {warning}" for name, outcome in self.jobs.items() for warning in outcome.warnings]
+
+    def warning_texts(self) -> list[str]:
+        return self.warnings
 
     def summarize(self) -> Summary:
         lines = [f"The night of {self.date}:"]
@@ -160,8 +171,7 @@ class _Night:
             return JobOutcome(status="failed", error=str(error), exit_status=error.exit_status)
         except Exception as error:
             log.exception("%s failed.", name)
-            message = f"This is a fault in feedmill; please report it: {error!r}"
-            return JobOutcome(status="failed", error=message, exit_status=ExitStatus.OUR_FAULT)
+            return JobOutcome(status="failed", error=describe_fault(error), exit_status=ExitStatus.OUR_FAULT)
 
 
 def run_night(plan: Plan, date: datetime.date, only: list[str] | None, run_job: RunJob) -> NightReport:

@@ -24,6 +24,8 @@ def output_at(folder: str) -> Output:
 class RecordsConfig(RowJobConfig):
     """Turn tables into a feature map and TFRecords."""
 
+    main_keys = ("recipe", "train", "output", "test", "feature_map")
+
     recipe: Annotated[Text | None, NOT_IN_KEY] = None
     """Required: `census`, `criteo-dlrm`, `criteo-widedeep`, or a YAML file. `feedmill recipe TABLE` drafts one."""
     train: Annotated[Texts, NOT_IN_KEY] = []

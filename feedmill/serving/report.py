@@ -27,12 +27,17 @@ class Slowdown(Model):
 class ServingReport(Report):
     """Its rows are the profiles' rows, and its subsets profiles."""
 
+    row_word, subset_word = "event", "profile"
+
     hosts: list[str]
     figures: Figures
     unjoined_ids: int
     baseline: Figures | None
     slower: list[Slowdown]
     """What takes over 5% longer than in the baseline: latencies first, then spans by the time that they gained."""
+
+    def describe_use(self) -> str:
+        return f", used {self.rows.written:,}"
 
 
 def find_slowdowns(before: Figures, now: Figures) -> list[Slowdown]:

@@ -20,10 +20,15 @@ class DeviceReport(DeviceFacts):
 class TasklogsReport(Report):
     """Its rows are records, and its subsets devices."""
 
+    row_word, subset_word = "log record", "device"
+
     devices: list[DeviceReport]
     slowest_device: str | None
     kernels: list[Kernel]
     """Those with the most time. `kernel_summary.csv` has all."""
+
+    def describe_use(self) -> str:
+        return f", paired {self.rows.written:,}"
 
 
 def _describe_open(device: DeviceReport, task: OpenTask) -> str:

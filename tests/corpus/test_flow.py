@@ -170,7 +170,7 @@ def test_without_a_server_a_temporary_one_runs_the_flow_quietly_and_never_outliv
     put("in.jsonl", jsonl(some_texts(2000)) * 400)
     process = psutil.Popen([*FEEDMILL, *words("engine=reference", "output_prefix=long/c")], env=environment)
     wait_for(lambda: list(Path("long/.feedmill/c/subsets").glob("*.part")))
-    (server,) = (each for each in process.children() if "feedmill.deployments.temporary" in each.cmdline())
+    (server,) = (each for each in process.children() if "feedmill.flows.server_process" in each.cmdline())
     port = next(each.laddr.port for each in server.net_connections() if each.status == "LISTEN")
     assert httpx.get(f"http://127.0.0.1:{port}/api/admin/version").status_code == 401
     process.kill(), process.wait()

@@ -1,3 +1,4 @@
+import asyncio
 import datetime
 import json
 import os
@@ -262,3 +263,18 @@ def test_ids_are_kept_when_the_head_is_lost_with_the_ledger():
         shutil.rmtree("out/clicks/.feedmill"),
     )
     assert "2026-03-01/feature_map.parquet there" in run_night(2)["clicks"].error
+
+
+@pytest.mark.parametrize("cron", ["30 23 * * *", "30 0 * * *", "0 23 * * *", "0 2 * * *"])
+@pytest.mark.parametrize("zone", ["America/Nuuk", "America/Havana", "America/Santiago", "Europe/Berlin"])
+def test_each_date_is_scheduled_once_where_the_clocks_change(zone, cron):
+    from prefect.server.schemas.schedules import CronSchedule
+
+    from feedmill.flows.plans import scheduled_date
+
+    plan = Plan.load(write_plan(cron=cron, timezone=zone, jobs={"clicks": CLICKS}))
+    start = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
+    dates = [
+        scheduled_date(plan, time) for time in asyncio.run(CronSchedule(cron=cron, timezone=zone).get_dates(365, start))
+    ]
+    assert dates == [dates[0] + datetime.timedelta(days) for days in range(365)]

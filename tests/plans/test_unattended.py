@@ -7,17 +7,20 @@ import re
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
+from werkzeug.wrappers import Response
 
 from support import PROJECT, cli, settle, wait_for
 from support.browser import open_page
 from support.checkpoints import write_table
-from support.corpus import GPT2, dataset_files, folder_of, some_texts
+from support.corpus import GPT2, dataset_files, folder_of, some_texts, write_dataset
 from support.files import jsonl, put
 from support.plans import CLICKS, Served, ids, is_alive, latest, write_day, write_plan
+from support.proxy import Proxy
 
 pytestmark = pytest.mark.served
 
@@ -136,11 +139,14 @@ class TestServed:
             assert served.api.ended(self.notify(served, "--step", 9, "timeout_seconds=0")["flow_run_id"])["id"] != first
             chat.shutdown()
 
+    def call_with_curl(self, served, url, step):
+        (script,) = re.findall(r"```sh\n(id=.*?)```", (PROJECT / "docs/unattended.md").read_text(), re.DOTALL)
+        values = {"PREFECT_API_URL": url, "DUMPS": f"{served.folder}/dumps", "STEP": str(step)}
+        return json.loads(served.run("sh", "-ec", script, **values).stdout)
+
     def test_the_documented_http_call_starts_a_check(self, served):
         save(served, 3)
-        (script,) = re.findall(r"```sh\n(id=.*?)```", (PROJECT / "docs/unattended.md").read_text(), re.DOTALL)
-        values = {"PREFECT_API_URL": f"{served.address}/api", "DUMPS": f"{served.folder}/dumps", "STEP": "3"}
-        run = served.api.ended(json.loads(served.run("sh", "-ec", script, **values).stdout)["id"])
+        run = served.api.ended(self.call_with_curl(served, f"{served.address}/api", 3)["id"])
         assert "MATCH (steps checked: 3)" in served.api.artifacts(run)[0]
 
     def test_the_form_of_tokenize_starts_a_run_that_shows_its_summary(self, served):
@@ -155,10 +161,12 @@ class TestServed:
             page.get_by_role("button", name="Add item").first.click()
             page.get_by_role("tabpanel", name="Form").get_by_role("textbox").first.fill("texts")
             page.get_by_role("textbox", name="output_prefix").fill("ui/[a](b)<i>")
-            page.get_by_role("tabpanel", name="str").get_by_role("textbox").first.fill("openai-community/gpt2")
+            page.get_by_role("textbox", name="tokenizer_name_or_path", exact=True).fill(" openai-community/gpt2\n")
             page.get_by_role("switch", name="append_eod").click()
+            page.get_by_role("textbox", name="Run name").fill("my first corpus")
             page.get_by_role("button", name="Submit").click()
             run = first_run(served, "tokenize")
+            assert run["name"] == "my first corpus"
             page.goto(f"{served.address}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
             page.get_by_text("Completed").first.wait_for()
             page.get_by_role("link", name="Summary").first.click()
@@ -181,6 +189,79 @@ class TestServed:
         wait_for(lambda: not any(map(is_alive, started)), 25)
         assert served.api.ended(run["id"])["state_type"] == "CANCELLED"
         assert dataset_files(served.folder / runner) == {}
+
+    def start(self, served, flow, parameters, **fields):
+        body = {"parameters": parameters} | fields
+        return served.api.post(f"/deployments/{self.deployment(served, flow)['id']}/create_flow_run", body)["id"]
+
+    def test_a_typed_name_stays_and_a_retry_replaces_the_summary(self, served):
+        config = {"input": ["retried"], "output_prefix": "again/c", "multimodal": True}
+        run = served.api.ended(self.start(served, "merge", {"config": config}, name="second-try"))
+        assert (run["state_type"], run["name"], "Failed: " in served.api.artifacts(run)[0]) == (
+            "FAILED",
+            "second-try",
+            True,
+        )
+        assert "Traceback" not in served.api.log(run)
+        write_dataset(f"{served.folder}/retried/a", [[[1, 2]]])
+        again = {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}, "force": True}  # as the UI does
+        served.api.post(f"/flow_runs/{run['id']}/set_state", again)
+        assert served.api.ended(run["id"])["state_type"] == "COMPLETED"
+        assert ["1 document" in summary for summary in served.api.artifacts(run)] == [True]
+
+    def test_a_lost_answer_gives_no_second_run(self, served):
+        save(served, 5), save(served, 6)
+        lost = []
+
+        def lose_first_answers(request, forward):
+            answer = forward()
+            if request.path.endswith("create_flow_run") and answer.status_code == 201 and len(lost) in (0, 1):
+                lost.append(served.api.ended(answer.json["id"])["id"])
+                return Response(status=502)
+            return answer
+
+        before = len(served.api.runs("dump"))
+        with Proxy(lose_first_answers, served.address) as proxy:
+            assert self.notify(served, "--step", 5, PREFECT_API_URL=proxy.url)["flow_run_id"] == lost[0]
+            assert self.call_with_curl(served, proxy.url, 6)["id"] == lost[1]
+        assert len(served.api.runs("dump")) == before + 2
+
+    def test_nights_in_a_row_complete_and_the_documented_automation_starts_a_deployment(self, served):
+        settings = {
+            "PREFECT_API_URL": f"{served.address}/api",
+            "FEEDMILL_WATCHED": f"file://{served.folder}/out/dated/*",
+        }
+        flow_id = served.api.post("/flows/", {"name": "train"})["id"]
+        deployment = served.api.post("/deployments/", {"name": "ranker", "flow_id": flow_id})
+        made = served.run(
+            sys.executable,
+            PROJECT / "examples/nightly/start_training.py",
+            "train/ranker",
+            settings.pop("FEEDMILL_WATCHED"),
+            **settings,
+        )
+        assert made.returncode == 0, made.stderr
+        for day in range(2, 5):
+            write_day(f"2026-03-0{day}", "x", folder=served.folder)
+            run = served.api.ended(self.start(served, "nightly", {"date": f"2026-03-0{day}"}))
+            assert run["state_type"] == "COMPLETED"
+
+        def trainings():
+            runs = served.api.post("/flow_runs/filter", {"deployments": {"id": {"any_": [deployment["id"]]}}})
+            return len(runs) >= 3 and sorted(run["parameters"]["data"] for run in runs)
+
+        assert wait_for(trainings, every=0.5) == [f"{served.folder}/out/dated/2026-03-0{day}" for day in range(2, 5)]
+
+    def test_twelve_commands_at_once_all_succeed(self, served):
+        write_dataset(f"{served.folder}/twelve/a", [[[1, 2]]])
+
+        def merge(number):  # without a client's retries, any 503 would show
+            return served.feedmill(
+                "merge", "input=twelve", f"output_prefix=at-once/{number}", PREFECT_CLIENT_MAX_RETRIES="0"
+            )
+
+        with ThreadPoolExecutor(12) as pool:
+            assert [(each.returncode, each.stderr) for each in pool.map(merge, range(12))] == [(0, "")] * 12
 
     def test_without_the_secret_notices_workers_and_other_sites_are_refused(self, served):
         without = {"PREFECT_API_AUTH_STRING": None, "PREFECT_API_URL": f"{served.address}/api"}
@@ -215,6 +296,26 @@ class TestServed:
         run_id = self.notify(served, "--step", 4, "--name", "pool")["flow_run_id"]
         served.run(*PREFECT, "worker", "start", "--pool", "feedmill", "--run-once", **api)
         assert served.api.ended(run_id)["state_type"] == "COMPLETED"
+
+
+@pytest.mark.parametrize("runner", ["threads", "processes"])
+def test_a_command_outlives_its_server_and_a_served_night_ends_with_up(served, runner):
+    put(served.folder / f"{runner}.jsonl", jsonl(some_texts(2000)) * 30)
+    waiting = CLICKS | {"wait_for": "never"}
+    write_plan(served.folder, cron=NEVER, jobs={"waiting": waiting})
+    words = [f"input={runner}.jsonl", f"output_prefix=alone-{runner}/c", f"tokenizer_model={folder_of(GPT2)}"]
+    with ThreadPoolExecutor() as pool:
+        with served.up("plan.yaml", stop=signal.SIGKILL):  # which proves that none of its processes is left
+            deployment = served.api.client.get("/deployments/name/nightly/feedmill").json()
+            night = served.api.post(f"/deployments/{deployment['id']}/create_flow_run", {})
+            query = {"logs": {"flow_run_id": {"any_": [night["id"]]}}}
+            wait_for(lambda: "waiting waits up to" in str(served.api.post("/logs/filter", query)), every=0.5)
+            options = ["engine=reference", f"runner={runner}", "subset_mb=1"]
+            command = pool.submit(served.feedmill, "tokenize", *words, *options, PREFECT_CLIENT_MAX_RETRIES="1")
+            wait_for(lambda: list((served.folder / f"alone-{runner}").glob(".feedmill/c/subsets/*")), 120)
+        ended = command.result()
+    assert (ended.returncode in (0, 3), ended.stderr.count("\n"), "Prefect server" in ended.stderr) == (True, 1, True)
+    assert cli("verify", served.folder / f"alone-{runner}/c").status == (2 if ended.returncode else 0)
 
 
 def test_up_makes_its_own_password_and_when_killed_leaves_no_server(served):

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from types import SimpleNamespace
 from unittest.mock import Mock
 from uuid import uuid4
@@ -30,14 +30,18 @@ def _divert(owner, name, inline):
 def _install():
     from prefect import Flow, Task
 
-    from feedmill.flows import running, showing
+    from feedmill.flows import defining, running, showing
 
-    context = partial(SimpleNamespace, flow_run=SimpleNamespace(id=uuid4()))
-    _divert(Flow, "__call__", lambda flow, *arguments, **keywords: flow.fn(*arguments, **keywords))
+    def current():
+        return Mock(), SimpleNamespace(id=uuid4(), run_count=1, deployment_id=None)
+
+    _divert(Flow, "__call__", lambda flow, *arguments, return_state, **keywords: flow.fn(*arguments, **keywords))
     _divert(Task, "__call__", _finished)
+    _divert(defining, "prefect_server", nullcontext)
     _divert(running, "_make_runner", lambda _: nullcontext(SimpleNamespace(submit=_submit)))
     _divert(running, "_server_named", nullcontext)
-    _divert(showing, "_context", lambda: context(client=Mock(**{"create_artifact.return_value.id": uuid4()})))
+    _divert(showing, "_current", current)
+    _divert(showing, "emit_event", Mock())
 
 
 def run_inline(flow, *arguments):

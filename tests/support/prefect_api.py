@@ -1,3 +1,5 @@
+import re
+
 import httpx
 
 from support import wait_for
@@ -33,6 +35,16 @@ class PrefectApi:
         found = self.post("/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}})
         data = [artifact["data"] for artifact in found if artifact["type"] == kind]
         return [" ".join(each.split()) for each in data] if kind == "markdown" else data
+
+    def log(self, run):
+        """Once its last line has arrived."""
+
+        def read():
+            lines = self.post("/logs/filter", {"logs": {"flow_run_id": {"any_": [run["id"]]}}})
+            own = [line["message"] for line in lines if not line["task_run_id"]]
+            return any(map(re.compile("Finished in state").match, own)) and "\n".join(line["message"] for line in lines)
+
+        return wait_for(read, every=0.5)
 
     def tasks(self, name, count):
         """The last flow run's tasks of this name, once `count` have ended: their states arrive after the fact."""

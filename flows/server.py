@@ -1,6 +1,8 @@
-"""The Prefect server that a command uses: the configured one, else that of `feedmill up`, else one of its own."""
+"""The Prefect server that a run uses: the configured one, else that of `feedmill up`, else one of its own."""
 
+import atexit
 import fcntl
+import functools
 import os
 import secrets
 import socket
@@ -8,12 +10,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
-from urllib.parse import urlsplit
+from typing import Any
 
-from feedmill.errors import ConfigError, NotReadyError, first_line
+from feedmill.errors import ConfigError, NotReadyError
 
 START_TIMEOUT_SECONDS, START_POLL_SECONDS = 180, 0.2
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
@@ -28,11 +29,7 @@ def prepare_environment() -> None:
     os.environ.update(NO_TELEMETRY)
     # The command prints its own messages; Prefect's log still goes to the server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-
-
-def without_credentials(url: str) -> str:
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
 
 
 def _in_home(name: str) -> Path:
@@ -89,50 +86,10 @@ def _alone_at_starting() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _in_every_thread(api_url: str, password: str | None) -> Iterator[None]:
-    """The thread that passes on the workers' events has no context, and would start a server of its own for them."""
-    from prefect import context
-    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+def _connected(api_url: str, password: str | None = None) -> AbstractContextManager[None]:
+    from feedmill.flows.connection import connected
 
-    before = context.GLOBAL_SETTINGS_CONTEXT
-    with temporary_settings({PREFECT_API_URL: api_url, PREFECT_API_AUTH_STRING: password}):
-        context.GLOBAL_SETTINGS_CONTEXT = context.get_settings_context()
-        try:
-            yield
-        finally:
-            context.GLOBAL_SETTINGS_CONTEXT = before
-
-
-@contextmanager
-def _connected(api_url: str, password: str | None = None) -> Iterator[None]:
-    """The flow takes over the client that checks the server."""
-    import httpx
-    from prefect.context import SyncClientContext
-    from prefect.settings import get_current_settings
-
-    shown = without_credentials(api_url)
-    with ExitStack() as stack:
-        password = password or (_password_of_up() if api_url == _url_of_up() else None)
-        if password or get_current_settings().api.url != api_url:
-            stack.enter_context(_in_every_thread(api_url, password))
-        try:
-            stack.enter_context(SyncClientContext.get_or_create()).client.api_version()
-        except (httpx.HTTPError, httpx.InvalidURL, RuntimeError) as raised:
-            # Prefect's version check wraps a failed request in a RuntimeError, and raises a bare one on a mismatch.
-            error = raised.__cause__ if isinstance(raised, RuntimeError) else raised
-            if error is None:
-                raise ConfigError(f"The Prefect server at {shown} cannot be used: {first_line(raised)}") from raised
-            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code < 500:
-                raise ConfigError(
-                    f"The Prefect server at {shown} answers {error.response.status_code}. "
-                    "Check PREFECT_API_URL, which ends in /api, and PREFECT_API_AUTH_STRING."
-                ) from error
-            raise NotReadyError(
-                f"The Prefect server at {shown} is unreachable ({first_line(error)}). "
-                "Start it, or correct or unset PREFECT_API_URL."
-            ) from error
-        yield
+    return connected(api_url, password or (_password_of_up() if api_url == _url_of_up() else None))
 
 
 @contextmanager
@@ -157,33 +114,34 @@ def _wait_for_start(process: subprocess.Popen[bytes], api_url: str) -> None:
 
 
 @contextmanager
-def _started(command: list[str], port: int, password: str, log: IO[bytes], *shared_fds: int) -> Iterator[str]:
-    """`command` ends when its standard input closes, and so when we do, however that comes about."""
-    address = f"http://127.0.0.1:{port}"
+def _started(listener: socket.socket, lifetime: str, password: str) -> Iterator[str]:
+    """The server ends when its standard input closes, and so when we do, however that comes about."""
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}"
     defaults = {
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address,  # or any web page could call the API
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     }
-    environment = defaults | os.environ | {"PREFECT_SERVER_API_AUTH_STRING": password}
-    options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "pass_fds": shared_fds}
+    environment = defaults | os.environ | NO_TELEMETRY | {"PREFECT_SERVER_API_AUTH_STRING": password}
+    command = [sys.executable, "-m", "feedmill.flows.server_process", str(listener.fileno()), lifetime]
     with ExitStack() as stack:
-        with _alone_at_starting():
-            process = stack.enter_context(subprocess.Popen(command, env=environment, start_new_session=True, **options))
+        with listener, _alone_at_starting(), _in_home(SERVER_LOG).open("wb") as log:
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+            process = stack.enter_context(
+                subprocess.Popen(
+                    command, env=environment, start_new_session=True, pass_fds=[listener.fileno()], **pipes
+                )
+            )
             _wait_for_start(process, f"{address}/api")
-        try:
-            yield f"{address}/api"
-        finally:
-            _send_the_rest()
+        stack.callback(_send_the_rest)
+        yield f"{address}/api"
 
 
-def _lasting_command(port: int) -> list[str]:
+def _listen_on(port: int) -> socket.socket:
     try:
-        socket.create_server(("127.0.0.1", port or -1)).close()
+        return socket.create_server(("127.0.0.1", port or -1))
     except (OSError, OverflowError):
         raise ConfigError(f"Port {port} is not free. Set --port, or PREFECT_API_URL to use the server there.") from None
-    server = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-    return [sys.executable, "-m", "feedmill.deployments.leash", *server]
 
 
 @contextmanager
@@ -197,8 +155,7 @@ def lasting_server(port: int) -> Iterator[None]:
             except BlockingIOError:
                 raise NotReadyError("Another feedmill up is starting its server. Wait, then start again.") from None
             file.truncate(0)
-            log = stack.enter_context(_in_home(SERVER_LOG).open("wb"))
-            api_url = stack.enter_context(_started(_lasting_command(port), port, _password_of_up(), log))
+            api_url = stack.enter_context(_started(_listen_on(port), "lasting", _password_of_up()))
             print(api_url, end="", file=file, flush=True)
         stack.enter_context(_connected(api_url))
         yield
@@ -212,17 +169,14 @@ def _send_the_rest() -> None:
     APILogWorker.drain_all()
 
 
-@contextmanager
-def prefect_server() -> Iterator[None]:
-    """Without a running server, a temporary one for the length of the block."""
-    if api_url := _known_api_url():
-        with _connected(api_url):
-            yield
-        return
+@functools.cache
+def _temporary_server() -> tuple[str, str]:
+    """Its address and password. It lives as long as this process, which may call many flows."""
+    stack, password = ExitStack(), _new_password()
+    atexit.register(stack.close)
+    return stack.enter_context(_started(socket.create_server(("127.0.0.1", 0)), "temporary", password)), password
 
-    with socket.create_server(("127.0.0.1", 0)) as listener, _in_home(SERVER_LOG).open("wb") as log:
-        command = [sys.executable, "-m", "feedmill.deployments.temporary", str(listener.fileno())]
-        port, password = listener.getsockname()[1], _new_password()
-        with _started(command, port, password, log, listener.fileno()) as api_url, _connected(api_url, password):
-            listener.close()
-            yield
+
+def prefect_server() -> AbstractContextManager[None]:
+    api_url = _known_api_url()
+    return _connected(api_url) if api_url else _connected(*_temporary_server())
