@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from importlib.resources import files
 
 from feedmill.manifest import Report
-from feedmill.summaries import Chart, Summary, shorten
+from feedmill.summaries import Chart, Summary, Table, shorten
 
 MOST_MARKDOWN_LINES, MOST_MARKDOWN_BARS = 200, 30
+LONG_WORD = re.compile(r"(\S{33,})")
 
 
 def render_page(report: Report, summary: Summary) -> str:
     import jinja2
 
     template = jinja2.Template(files("feedmill").joinpath("page.html").read_text("utf-8"), autoescape=True)
-    rows = {"written": report.rows.written, **report.rows.dropped}
-    charts = [*summary.charts, *([Chart.of_counts("Rows written and dropped", rows)] if report.rows.dropped else [])]
+    rows, title = (
+        {"kept": report.rows.written, **report.rows.dropped},
+        f"{report.row_word.capitalize()}s kept and dropped",
+    )
+    charts = [*summary.charts, *([Chart.of_counts(title, rows)] if report.rows.dropped else [])]
     scaled = [(chart, max(sum(bar.parts) for bar in chart.bars) or 1) for chart in charts if chart.bars]
     return str(template.render(report=report, summary=summary, charts=scaled, shorten=shorten))
 
@@ -29,16 +33,27 @@ def _code(text: str) -> str:
     return f"{_fence(text)} {text} {_fence(text)}"
 
 
-def _block(lines: list[str]) -> str:
-    more = [f"and {len(lines) - MOST_MARKDOWN_LINES:,} more"] if len(lines) > MOST_MARKDOWN_LINES else []
-    parts = [part for line in lines[:MOST_MARKDOWN_LINES] + more for part in line.splitlines() if part.strip()]
-    return "\n".join(f"{'  ' * part.startswith(' ')}- {_code(part.strip())}" for part in parts)
+def _item(line: str) -> str:
+    """A word that cannot wrap, such as a path, gets a box that scrolls. Breaks in it would be copied with it."""
+    pieces, rows = map(str.strip, LONG_WORD.split(line)), list[str]()
+    for piece in filter(None, pieces):
+        fence = _fence(piece).ljust(3, "`")
+        rows += [fence, piece, fence] if LONG_WORD.fullmatch(piece) else [_code(piece)]
+    indent = "  " * line.startswith(" ")
+    return f"{indent}- " + f"\n{indent}  ".join(rows)
 
 
-def _cell(text: str) -> str:
-    """Only a look-alike of the bar is safe from ending the cell."""
-    text = " ".join(shorten(text).split()).replace("|", "¦")
-    return _code(text) if text else ""
+def _block(lines: list[str], most: int = MOST_MARKDOWN_LINES) -> str:
+    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+    parts = [part for line in lines[:most] + more for part in line.splitlines() if part.strip()]
+    return "\n".join(map(_item, parts))
+
+
+def _row(table: Table, row: list[str]) -> str:
+    """Prefect's UI lets a wide table run over what stands beside it, so a row becomes a line."""
+    names, figures = row[: table.text_columns], list(zip(table.header, row, strict=True))[table.text_columns :]
+    label = " ".join(", ".join(shorten(name) for name in names if name).split())
+    return f"{label}: {', '.join(f'{header} {figure}' for header, figure in figures if figure)}".removesuffix(": ")
 
 
 def _markdown_parts(summary: Summary, warnings: list[str]) -> Iterator[str]:
@@ -46,14 +61,10 @@ def _markdown_parts(summary: Summary, warnings: list[str]) -> Iterator[str]:
     if warnings:
         yield from ("### Warnings", _block(warnings))
     for table in (table for table in summary.tables if table.rows):
-        aligns = [":--"] * table.text_columns + ["--:"] * (len(table.header) - table.text_columns)
-        rows = [[*map(_cell, row[: table.text_columns]), *row[table.text_columns :]] for row in table.rows]
-        yield f"### {table.title}"
-        yield "\n".join(f"| {' | '.join(row)} |" for row in (table.header, aligns, *rows))
+        yield from (f"### {table.title}", _block([_row(table, row) for row in table.rows]))
     for chart in (chart for chart in summary.charts if chart.bars and not summary.tables):
         bars = [f"{shorten(bar.label)}: {bar.text}" for bar in chart.bars]
-        more = [f"and {len(bars) - MOST_MARKDOWN_BARS:,} more"] if len(bars) > MOST_MARKDOWN_BARS else []
-        yield from (f"### {_code(' '.join(chart.title.split()))}", _block(bars[:MOST_MARKDOWN_BARS] + more))
+        yield from (f"### {_code(' '.join(chart.title.split()))}", _block(bars, MOST_MARKDOWN_BARS))
 
 
 def storable(text: str) -> str:

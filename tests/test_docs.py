@@ -3,9 +3,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from support import PROJECT, cli
 
@@ -49,3 +53,21 @@ def test_a_pages_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+
+
+def test_every_imported_package_is_declared():
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    extras = [
+        each for name, some in project["optional-dependencies"].items() if name not in ("dev", "bench") for each in some
+    ]
+    declared = {canonicalize_name(Requirement(each).name) for each in project["dependencies"] + extras}
+    source = "".join(
+        path.read_text()
+        for top in ("feedmill", "flows", "tasks", "deployments")
+        for path in (PROJECT / top).rglob("*.py")
+    )
+    imported = set(re.findall(r"^ *(?:from|import) (\w+)(?=[\w.]* import |[\w.]*(?: as \w+)?$)", source, re.MULTILINE))
+    owners = packages_distributions()
+    foreign = [name for name in imported - {"feedmill"} if name in owners]
+    assert len(foreign) > 20
+    assert [name for name in foreign if not declared & set(map(canonicalize_name, owners[name]))] == []

@@ -123,7 +123,7 @@ def test_warnings_show_in_the_state_and_a_new_output_is_announced_once(prefect):
 def test_each_job_gives_its_own_figures_in_its_own_words(prefect):
     put("recipe.yaml", RECIPE), write_day("a", "x", "y"), write_table("dump/users", [1, 2])
     for words, expected in (
-        (["records", "recipe=recipe.yaml", "train=logs"], r"Slot sizes ` - ` city: \d"),
+        (["records", "recipe=recipe.yaml", "train=logs"], r"Slot sizes - city: \d"),
         (["checkpoint", "test=dump", "ready=now"], r"Read 2 stored rows\. Reused"),
         (["tasklogs", f"input={EXAMPLES}/tasklogs"], r"log records, paired .* device"),
     ):

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -149,15 +150,20 @@ class TestServed:
         run = served.api.ended(self.call_with_curl(served, f"{served.address}/api", 3)["id"])
         assert "MATCH (steps checked: 3)" in served.api.artifacts(run)[0]
 
-    def test_the_form_of_tokenize_starts_a_run_that_shows_its_summary(self, served):
-        put(served.folder / "texts/a.jsonl", ["One text.", "Another."])
+    @contextmanager
+    def form(self, served, flow):
         with open_page() as page:
-            page.set_default_timeout(120_000)
+            page.set_default_timeout(60_000)
             page.goto(served.address)
             page.get_by_placeholder("admin:pass").fill(served.secret)
             page.keyboard.press("Enter")
             page.get_by_role("link", name="Deployments").wait_for()
-            page.goto(f"{served.address}/v2/deployments/deployment/{self.deployment(served, 'tokenize')['id']}/run")
+            page.goto(f"{served.address}/v2/deployments/deployment/{self.deployment(served, flow)['id']}/run")
+            yield page
+
+    def test_the_form_of_tokenize_starts_a_run_that_shows_its_summary(self, served):
+        put(served.folder / "texts/a.jsonl", ["One text.", "Another."])
+        with self.form(served, "tokenize") as page:
             page.get_by_role("button", name="Add item").first.click()
             page.get_by_role("tabpanel", name="Form").get_by_role("textbox").first.fill("texts")
             page.get_by_role("textbox", name="output_prefix").fill("ui/[a](b)<i>")
@@ -170,9 +176,12 @@ class TestServed:
             page.goto(f"{served.address}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
             page.get_by_text("Completed").first.wait_for()
             page.get_by_role("link", name="Summary").first.click()
-            page.get_by_text(
-                "ui/[a](b)<i>_text_document.bin and .idx: 2 documents, 2 sequences, 7 tokens"
-            ).first.wait_for()
+            page.get_by_text("and .idx: 2 documents, 2 sequences, 7 tokens").first.wait_for()
+            assert page.get_by_text("ui/[a](b)<i>_text_document.bin").count()
+            for width in (1280, 390):
+                page.set_viewport_size({"width": width, "height": 900})
+                overflows = "lines => lines.some(line => line.scrollWidth > line.clientWidth + 1)"
+                assert not page.locator("li:has(code):visible").evaluate_all(overflows)
         assert cli("verify", served.folder / "ui").status == 0
 
     @pytest.mark.parametrize("runner", ["threads", "processes"])
@@ -193,6 +202,20 @@ class TestServed:
     def start(self, served, flow, parameters, **fields):
         body = {"parameters": parameters} | fields
         return served.api.post(f"/deployments/{self.deployment(served, flow)['id']}/create_flow_run", body)["id"]
+
+    def test_a_mapping_can_be_typed_among_all_keys(self, served):
+        save(served, 7)
+        with self.form(served, "checkpoint") as page:
+            page.get_by_role("tab", name="All keys").click()
+            for key, value in (("test", "dumps/sparse-model-7"), ("output", "typed")):
+                page.get_by_role("textbox", name=key, exact=True).fill(value)
+            page.locator(".cm-content").fill('{"users": {"atol": 0.5}}')
+            with page.expect_response("**/create_flow_run") as answer:
+                page.get_by_role("button", name="Submit").click()
+            run_id = answer.value.json()["id"]
+        assert served.api.ended(run_id)["state_type"] == "COMPLETED"
+        manifest = json.loads((served.folder / "typed/checkpoint.manifest.json").read_text())
+        assert manifest["config"]["tolerances"]["users"]["atol"] == 0.5
 
     def test_a_typed_name_stays_and_a_retry_replaces_the_summary(self, served):
         config = {"input": ["retried"], "output_prefix": "again/c", "multimodal": True}

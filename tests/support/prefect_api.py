@@ -34,7 +34,7 @@ class PrefectApi:
     def artifacts(self, run, kind="markdown"):
         found = self.post("/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}})
         data = [artifact["data"] for artifact in found if artifact["type"] == kind]
-        return [" ".join(each.split()) for each in data] if kind == "markdown" else data
+        return [" ".join(each.replace("`", " ").split()) for each in data] if kind == "markdown" else data
 
     def log(self, run):
         """Once its last line has arrived."""
