@@ -73,6 +73,11 @@ class Output:
         return self.uri(self.name)
 
     @property
+    def place(self) -> str:
+        """What the user has named: a folder, or a prefix."""
+        return self.folder if self.page_name == PAGE else self.prefix
+
+    @property
     def manifest_uri(self) -> str:
         return self.prefix + MANIFEST_SUFFIX
 

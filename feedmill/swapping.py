@@ -164,36 +164,49 @@ class Swap:
 
     def _close(self, journal: Journal) -> None:
         if not storage.stat(self._output.manifest_uri):
+            with suppress(StorageError):  # first, so that no late completion lands among the old files
+                self._abandon_uploads(journal)
             self._give_up(read_stored(self._output.journal_uri, Journal) or journal)
-        for path in journal.new | journal.never_absent:
-            storage.abandon_uploads(self._output.uri(path), exact=True)
+        self._abandon_uploads(journal)
         storage.remove(self._output.journal_uri)
         self.clear_staging()
+
+    def _abandon_uploads(self, journal: Journal) -> None:
+        for path in journal.new | journal.never_absent:
+            storage.abandon_uploads(self._output.uri(path), exact=True)
 
     def _hidden(self, path: str) -> str:
         return storage.join(self._output.staging_folder, "old", path)
 
     def _copy_old_files(self, journal: Journal) -> None:
-        leaving = {*journal.old, *journal.never_absent}
-        listed = journal.old_manifest.outputs if journal.old_manifest else []
-        paths = {self._output.uri(file.path): file.path for file in listed if file.path in leaving}
+        paths = {self._output.uri(path): path for path in [*journal.old, *journal.never_absent]}
 
         def copy(file: storage.FileInfo) -> None:
             storage.copy_on_server(file, self._hidden(paths[file.uri]))
 
-        list(map_in_order(copy, storage.stat_many(paths).values(), COPIES_AT_ONCE))
+        try:
+            list(map_in_order(copy, storage.stat_many(paths).values(), COPIES_AT_ONCE))
+        except StorageError as error:
+            with suppress(FeedmillError):
+                self._abandon_uploads(journal)
+                self.clear_staging()
+            raise StorageError(
+                f"{self._output.prefix} stays as it is, since the store would not copy its files aside. Mend that, or "
+                f"remove those files if you no longer need them. {error}"
+            ) from error
 
-    def _copy_back(self, journal: Journal) -> None:
-        output = self._output
-        if journal.cleared:
+    def _copy_back(self, journal: Journal) -> bool:
+        """Whether there were copies."""
+        output, folder = self._output, storage.join(self._output.staging_folder, "old")
+        copies = {file.uri.removeprefix(f"{folder}/"): file for file in storage.every_file_below(folder)}
+        if copies and journal.cleared:
             self._remove(list(journal.new))
             self._store(output.journal_uri, journal.model_copy(update={"cleared": False}))
-        folder = storage.join(output.staging_folder, "old")
-        copies = {file.uri.removeprefix(f"{folder}/"): file for file in storage.every_file_below(folder)}
-        for path in sorted(copies, key=_pointers_last):
-            if path in journal.never_absent or not storage.stat(output.uri(path)):
+        for path in sorted(copies, key=lambda path: (path not in journal.never_absent, _pointers_last(path))):
+            if journal.cleared or path in journal.never_absent or not storage.stat(output.uri(path)):
                 self._check_locks()
                 storage.copy_on_server(copies[path], output.uri(path))
+        return bool(copies)
 
     def _staged_place(self, path: str, ticket: storage.Ticket) -> str | None:
         output = self._output
@@ -215,13 +228,14 @@ class Swap:
     def _give_up(self, journal: Journal) -> None:
         """Some new files are lost. The old output comes back if it can, and else none that is only partly there."""
         output = self._output
-        if journal.old_manifest:
-            if self._copies_old_files:
-                self._copy_back(journal)
+        is_back = self._copies_old_files and self._copy_back(journal)
+        if journal.old_manifest and (is_back or not journal.cleared):
             for folder in _by_subfolder(journal.old):
                 if storage.local_entries(hidden := self._hidden(folder)):
                     storage.rename(hidden, output.uri(folder))
             self._store(output.manifest_uri, journal.old_manifest, indent=1)
+            return
+        if is_back:
             return
         arrived = [file for file in journal.manifest.outputs if not file.problem(output.folder)]
         staying = [file for file in arrived if file.path in journal.never_absent or output.is_part(file.path)]

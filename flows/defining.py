@@ -50,7 +50,9 @@ def _abridged(value: Any) -> Any:
     if len(json.dumps(value)) <= MOST_VALUE_BYTES:
         return value
     if isinstance(value, dict):
-        return {key: _abridged(each) for key, each in value.items()}
+        shorter = {key: _abridged(each) for key, each in value.items()}
+        if len(json.dumps(shorter)) <= MOST_PARAMETER_BYTES:
+            return shorter
     return f"{json.dumps(value):.200}… ({len(value):,} in all; the manifest has them)"
 
 
@@ -59,6 +61,11 @@ class _Flow(Flow[Parameters, Result]):
         """What the UI shows of a call. The run itself gets the real ones."""
         shown = super().serialize_parameters(parameters)
         return shown if len(json.dumps(shown)) <= MOST_PARAMETER_BYTES else _abridged(shown)
+
+    def with_options(self, **options: Any) -> Flow[Parameters, Result]:
+        copy = super().with_options(**options)
+        copy.__class__ = type(self)
+        return copy
 
     def __call__(self, *arguments: Any, return_state: bool = False, **keywords: Any) -> Any:  # type: ignore[override]
         is_nested, token = FlowRunContext.get() or TaskRunContext.get(), _outcome.set(outcome := _Outcome())
@@ -110,6 +117,7 @@ def _run(function: Callable[..., Any], values: dict[str, Any]) -> Any:
 def _end_state(function: Callable[..., Any], values: dict[str, Any]) -> State[Any]:
     stop_when_up_ends()
     outcome = _outcome.get(_Outcome())
+    outcome.has_ended, outcome.error = False, None  # Prefect may be trying again
     try:
         result = _run(function, values)
     except FeedmillError as error:
@@ -137,8 +145,7 @@ def job_flow(function: Callable[Parameters, Result]) -> Flow[Parameters, Result]
 
     @functools.wraps(function)
     def named(config: JobConfig) -> Result:
-        target = config.resolved().target
-        place = target.folder if target.name == job else target.prefix
+        place = config.resolved().target.place
         showing.name_run(f"{job} {storage.name(storage.parent(place))}/{storage.name(place)}")
         with cluster_for(config), showing.progress_shown():
             return cast(Callable[[JobConfig], Result], function)(config)

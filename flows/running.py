@@ -14,11 +14,17 @@ from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, TypeVar, cast
 
 import httpx
-from prefect import Task
+from prefect import Task, context
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 from prefect.futures import PrefectFuture
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED,
+    get_current_settings,
+    temporary_settings,
+)
 from prefect.states import Crashed
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
 
@@ -39,6 +45,7 @@ MOST_TASKS = 256
 MOST_POOLS_WITHOUT_PROGRESS = 3
 FIRST_WORKER_SECONDS = 120
 KILLED_WORKERS = "Workers keep being killed, probably for lack of memory. Lower workers."
+IMPATIENT = {PREFECT_CLIENT_MAX_RETRIES: 0, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False}
 
 _cluster: ContextVar[TaskRunner[Any] | None] = ContextVar("cluster", default=None)
 
@@ -54,7 +61,7 @@ def run(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords:
     if not (cluster := _cluster.get()):
         return run_here(task, *arguments, **keywords)
     parameters = inspect.signature(task.fn).bind(*map(Sealed, arguments), **keywords).arguments
-    with _worker_losses_explained(), _server_named():
+    with _worker_losses_explained(), _settings_for(cluster):
         return cast(Result, cluster.submit(task, dict(parameters)).result())
 
 
@@ -68,10 +75,17 @@ def _live_only_while(leash: Connection) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _prepare_worker(leash: Connection) -> None:
+    _live_only_while(leash)
+    # After each task, a worker waits for its thread of events, which goes by the process's own settings.
+    with temporary_settings(IMPATIENT):
+        context.GLOBAL_SETTINGS_CONTEXT = context.get_settings_context()
+
+
 @contextmanager
 def _process_runner(workers: int) -> Iterator[TaskRunner[Any]]:
     theirs, ours = multiprocessing.Pipe(duplex=False)
-    with theirs, ours, ProcessPoolTaskRunner(workers, initializer=_live_only_while, initargs=(theirs,)) as runner:
+    with theirs, ours, ProcessPoolTaskRunner(workers, initializer=_prepare_worker, initargs=(theirs,)) as runner:
         try:
             yield runner
         except BaseException:
@@ -139,11 +153,12 @@ def _mark_crashed(futures: list[PrefectFuture[Any]]) -> None:
             )
 
 
-def _server_named() -> AbstractContextManager[object]:
-    """Workers that were not told our server would each start a temporary one."""
-    if get_current_settings().api.url:
+def _settings_for(runner: TaskRunner[Any]) -> AbstractContextManager[object]:
+    """Workers that were not told our server would each start a temporary one. None may wait for it to answer."""
+    if isinstance(runner, ThreadPoolTaskRunner):
         return nullcontext()  # new settings take Prefect a twentieth of a second
-    return temporary_settings({PREFECT_API_URL: str(get_client(sync_client=True).api_url)})
+    url = get_current_settings().api.url or str(get_client(sync_client=True).api_url)
+    return temporary_settings({PREFECT_API_URL: url, **IMPATIENT})
 
 
 def _submit_all(runner: TaskRunner[Any], task: Task[[Item], Result], items: dict[int, Item]) -> dict[int, Any]:
@@ -151,7 +166,7 @@ def _submit_all(runner: TaskRunner[Any], task: Task[[Item], Result], items: dict
     # Workers inherit the mask, so that Ctrl-C reaches the flow alone, which then stops them in good order.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        with _server_named():
+        with _settings_for(runner):
             return {number: runner.submit(task, {parameter: item}) for number, item in items.items()}
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

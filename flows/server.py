@@ -113,6 +113,13 @@ def _wait_for_start(process: subprocess.Popen[bytes], api_url: str) -> None:
     raise NotReadyError(f"The Prefect server did not start. See {_in_home(SERVER_LOG)}.")
 
 
+def _tell_to_end(server: subprocess.Popen[bytes], owner_pid: int) -> None:
+    """Closing its input is not enough while a forked child of ours has that open too."""
+    if server.stdin and os.getpid() == owner_pid:
+        with suppress(BrokenPipeError):
+            os.write(server.stdin.fileno(), b"\n")
+
+
 @contextmanager
 def _started(listener: socket.socket, lifetime: str, password: str) -> Iterator[str]:
     """The server ends when its standard input closes, and so when we do, however that comes about."""
@@ -132,6 +139,7 @@ def _started(listener: socket.socket, lifetime: str, password: str) -> Iterator[
                     command, env=environment, start_new_session=True, pass_fds=[listener.fileno()], **pipes
                 )
             )
+            stack.callback(_tell_to_end, process, os.getpid())
             _wait_for_start(process, f"{address}/api")
         stack.callback(_send_the_rest)
         yield f"{address}/api"

@@ -1,4 +1,4 @@
-"""A Prefect server of our own. It serves the socket that it inherits, until its standard input closes."""
+"""Our own Prefect server. It serves the socket that it inherits, until its standard input closes or gets a byte."""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""What a run shows in Prefect's UI: its name, its progress, its summary, and the event of a new output."""
+"""What a run shows in Prefect's UI: its name, its progress and its summary."""
 
 import re
 import threading
@@ -15,22 +15,20 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
-from prefect.events import emit_event
 
-from feedmill import progress, storage
+from feedmill import progress
 from feedmill.catalog import JOBS
 from feedmill.flows.running import run_here
-from feedmill.manifest import Report, add_counts
-from feedmill.outputs import Output
+from feedmill.manifest import Report
 from feedmill.pages import render_markdown, storable
 from feedmill.publishing import Publisher
 from feedmill.summaries import Summary
+from feedmill.tasks.announcing import announce_output
 from feedmill.tasks.common import log, write_page
 
 JobReport = TypeVar("JobReport", bound=Report)
 
 PROGRESS_EVERY_SECONDS = 3.0
-PUBLISHED_EVENT = "prefect.asset.materialization.succeeded"
 
 
 def _current() -> tuple[SyncPrefectClient, FlowRun]:
@@ -120,25 +118,12 @@ def name_run(name: str) -> None:
         client.set_flow_run_name(run.id, storable(name))
 
 
-def _announce(report: Report, output: Output) -> None:
-    path = output.folder if output.name == report.job else output.prefix
-    resource = {
-        "prefect.resource.id": storable(f"file://{path}" if storage.is_local(path) else path),
-        "prefect.resource.name": storable(storage.name(path)),
-        "feedmill.job": report.job,
-    }
-    held = add_counts(report.file_counts.values())
-    counts = report.model_dump(mode="json", include={"rows", "subsets", "key"})
-    places = {"path": storable(path), "manifest": storable(output.manifest_uri)}
-    emit_event(PUBLISHED_EVENT, resource, payload=places | counts | {"holds": held, "warnings": len(report.warnings)})
-
-
 def present(report: JobReport, publisher: Publisher) -> JobReport:
     """Write the output's page, show the summary, and tell automations of an output that is new."""
     summary = JOBS[report.job].summarize(report)
     summary = replace(summary, lines=[*summary.lines, report.describe_counts()])
-    page, is_new = run_here(write_page, report, summary, publisher)
-    if is_new and report.status == "ok":
-        _announce(report, publisher.output)
+    page = run_here(write_page, report, summary, publisher)
+    if report.status == "ok":
+        run_here(announce_output, report, publisher.output)
     show(replace(summary, lines=[*summary.lines, *[f"Plots: {page}"] * bool(page)]), report.warning_texts())
     return report

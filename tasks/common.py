@@ -10,7 +10,6 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
-from prefect.runtime import task_run as this_task
 from prefect.states import Completed
 
 from feedmill import storage
@@ -121,14 +120,12 @@ class BundleGroup:
 
 
 @job_task()
-def write_page(report: Report, summary: Summary, publisher: Publisher) -> tuple[str | None, bool]:
-    """Store the report as a page beside the output. Says where, and whether it is the first since the files changed."""
+def write_page(report: Report, summary: Summary, publisher: Publisher) -> str | None:
+    """Store the report as a page beside the output, and say where."""
     publisher.check_locks()
-    if not (uri := next(publisher.output.page_places(), None)):
-        return None, True
-    is_new = not storage.stat(uri) or this_task.run_count > 1
-    storage.write_bytes(uri, render_page(report, summary).encode(errors="replace"), publisher.output.control_folder)
-    return uri, is_new
+    if uri := next(publisher.output.page_places(), None):
+        storage.write_bytes(uri, render_page(report, summary).encode(errors="replace"), publisher.output.control_folder)
+    return uri
 
 
 @job_task()

@@ -9,7 +9,7 @@ import hashlib
 import pyarrow as pa
 
 from feedmill import storage
-from feedmill.errors import ConfigError, InputError
+from feedmill.errors import ConfigError, InputError, NotReadyError
 from feedmill.hashing import hash_blocks
 from feedmill.memos import read_memo, write_memo
 from feedmill.records.config import MAP_FILE, RecordsConfig, output_at
@@ -59,6 +59,10 @@ def _choose(config: RecordsConfig, recipe: Recipe) -> dict[str, FeatureMap]:
         raise ConfigError(f"{published_uri} has ids that {own_uri} lacks. Choose another output.")
     if config.feature_map and (named_uri := locate(config.feature_map)) != own_uri:
         named, own = _read_map(named_uri, recipe), next(reversed(maps.values()), None)
+        if storage.is_s3(named_uri) and storage.stat((owner := output_at(storage.parent(named_uri))).journal_uri):
+            raise NotReadyError(
+                f"{owner.folder} is being replaced, and its map may yet be taken back. Finish that run first."
+            )
         if own is None or named.contains(own):
             return {uri: each for uri, each in maps.items() if uri != named_uri} | {named_uri: named}
         # Extending the named map once more could renumber what the last run added to it.

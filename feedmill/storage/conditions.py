@@ -2,7 +2,7 @@
 
 import os
 
-from feedmill.errors import ConfigError
+from feedmill.errors import ConfigError, TransientStorageError
 from feedmill.storage import s3
 
 ONE_WRITER = "FEEDMILL_ONE_WRITER"
@@ -36,6 +36,8 @@ def put_if(uri: str, body: bytes, etag: str | None) -> str | None:
             status, code = s3.http_status(error), s3.error_code(error)
             if status == 501 or code == "NotImplemented":
                 raise unsupported(uri) from error
+            if status == 409 and etag:
+                raise TransientStorageError(f"{uri}: another request for it was under way. Try again later.") from error
             if not (status in (409, 412) or (etag and code == "NoSuchKey")):
                 raise
     return None

@@ -155,6 +155,44 @@ def test_refused_records_leave_the_old_files_with_their_feature_map(s3, bucket):
         records(recipe="recipe.yaml", train="logs", output=f"{bucket}/r")
     assert [file.problem(old.folder) for file in old.outputs] == [None] * len(old.outputs)
     assert cli("verify", f"{bucket}/r").status == 0
+    s3.reset()
+    assert records(recipe="recipe.yaml", train="logs", output=f"{bucket}/r").feature_map.new_ids == 2
+
+
+def test_a_map_that_may_yet_be_taken_back_is_lent_to_no_other_output(s3, bucket):
+    put("recipe.yaml", RECIPE), write_day("a", "x")
+    records(recipe="recipe.yaml", train="logs", output=f"{bucket}/r")
+    write_day("a", "y")
+    s3.fail("PUT", "r/records.manifest.json", 503)
+    with pytest.raises(TransientStorageError):
+        records(recipe="recipe.yaml", train="logs", output=f"{bucket}/r")
+    with pytest.raises(FeedmillError, match="may yet be taken back"):
+        records(recipe="recipe.yaml", train="logs", output="other", feature_map=f"{bucket}/r", map_mode="frozen")
+
+
+@pytest.mark.parametrize("what", ["the manifest is lost", "no copy is made"])
+def test_the_old_files_also_survive_when(s3, bucket, what):
+    put("in.jsonl", ["old"])
+    tokenize(output_prefix=f"{bucket}/c")
+    old = dataset_files(bucket)
+    put("in.jsonl", ["new", "texts"])
+    if what == "no copy is made":
+        s3.fail("PUT", "staging/old", 403)
+    else:
+        storage.remove(f"{bucket}/c.manifest.json"), s3.habits.append(refusing("POST", ".idx"))
+    with pytest.raises(StorageError, match=r"InvalidPart|would not copy"):
+        tokenize(output_prefix=f"{bucket}/c")
+    assert (dataset_files(bucket), s3.open_uploads(bucket)) == (old, [])
+    s3.reset()
+    assert tokenize(output_prefix=f"{bucket}/c").rows.written == 2
+
+
+def test_a_conflict_on_a_renewal_passes(s3, bucket):
+    lock = locks.acquire(f"{bucket}/lock", bucket)
+    s3.habits.append(lambda _: refusal(409, "ConditionalRequestConflict"))
+    with pytest.raises(TransientStorageError):
+        lock.check()
+    s3.reset(), lock.check(), lock.release()
 
 
 def test_a_store_like_ceph_renews_a_lease_and_gives_up_an_expired_one(mock, bucket):

@@ -103,7 +103,11 @@ def test_warnings_show_in_the_state_and_a_new_output_is_announced_once(prefect):
     put("in/a.jsonl", ["One text.", "Another."])
     words = ["tokenize", "input=in", "output_prefix=out/c", "tokenizer_model=openai-community/gpt2"]
     states = []
-    for change in (int, int, lambda: (put("in/README.md", b"a note"), put("in/b.jsonl", ["More."]))):
+    for change in (
+        int,
+        Path("out/c.report.html").unlink,
+        lambda: (put("in/README.md", b"a note"), put("in/b.jsonl", ["More."])),
+    ):
         change()
         assert cli(*words).status == 0
         states.append((prefect.last_run()["state_type"], prefect.last_run()["state_name"]))

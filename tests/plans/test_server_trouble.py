@@ -9,6 +9,7 @@ import httpx
 import pytest
 from werkzeug.wrappers import Response
 
+from feedmill.errors import NotReadyError
 from support import FEEDMILL, PROJECT, cli
 from support.corpus import write_dataset
 from support.files import put
@@ -106,17 +107,29 @@ def test_more_paths_than_the_server_would_store_are_read_all_the_same(prefect):
     assert "200 in all" in prefect.last_run()["parameters"]["config"]["input"]
 
 
+def test_a_flow_that_succeeds_when_prefect_tries_it_again_gives_its_result(prefect):
+    from feedmill.flows.defining import shown_flow
+
+    def flaky():
+        if not os.path.exists("tried"):
+            raise NotReadyError(put("tried", b""))
+        return "done"
+
+    assert shown_flow(flaky).with_options(retries=1)() == "done"
+
+
 CALLS_FROM_PYTHON = f"""
-import httpx, os, psutil
+import httpx, multiprocessing, os, psutil, time
 from feedmill.flows.tasklogs import tasklogs
 from feedmill.tasklogs.config import TasklogsConfig
 
-for output in "ab":
-    print(tasklogs(TasklogsConfig(input="{PROJECT}/examples/tasklogs", output=output)).status)
+for flow, output in ((tasklogs.with_options(retries=1), "a"), (tasklogs, "b")):
+    print(flow(TasklogsConfig(input="{PROJECT}/examples/tasklogs", output=output)).status)
 (server,) = psutil.Process().children()
 port = next(each.laddr.port for each in server.net_connections() if each.status == "LISTEN")
 print(httpx.get(f"http://127.0.0.1:{{port}}/api/admin/version").status_code)
 print(server.environ()["PREFECT_SERVER_ANALYTICS_ENABLED"], os.environ["DO_NOT_TRACK"])
+multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True).start()  # as a data loader
 """
 
 

@@ -323,7 +323,7 @@ class TestServed:
 
 @pytest.mark.parametrize("runner", ["threads", "processes"])
 def test_a_command_outlives_its_server_and_a_served_night_ends_with_up(served, runner):
-    put(served.folder / f"{runner}.jsonl", jsonl(some_texts(2000)) * 30)
+    put(served.folder / f"{runner}.jsonl", (jsonl(some_texts(2000)) * 30)[:8_000_000].rpartition(b"\n")[0])
     waiting = CLICKS | {"wait_for": "never"}
     write_plan(served.folder, cron=NEVER, jobs={"waiting": waiting})
     words = [f"input={runner}.jsonl", f"output_prefix=alone-{runner}/c", f"tokenizer_model={folder_of(GPT2)}"]
@@ -333,8 +333,8 @@ def test_a_command_outlives_its_server_and_a_served_night_ends_with_up(served, r
             night = served.api.post(f"/deployments/{deployment['id']}/create_flow_run", {})
             query = {"logs": {"flow_run_id": {"any_": [night["id"]]}}}
             wait_for(lambda: "waiting waits up to" in str(served.api.post("/logs/filter", query)), every=0.5)
-            options = ["engine=reference", f"runner={runner}", "subset_mb=1"]
-            command = pool.submit(served.feedmill, "tokenize", *words, *options, PREFECT_CLIENT_MAX_RETRIES="1")
+            options = ["engine=reference", f"runner={runner}", "subset_mb=2"]
+            command = pool.submit(served.feedmill, "tokenize", *words, *options, PREFECT_CLIENT_MAX_RETRIES="0")
             wait_for(lambda: list((served.folder / f"alone-{runner}").glob(".feedmill/c/subsets/*")), 120)
         ended = command.result()
     assert (ended.returncode in (0, 3), ended.stderr.count("\n"), "Prefect server" in ended.stderr) == (True, 1, True)

@@ -31,6 +31,7 @@ def _install():
     from prefect import Flow, Task
 
     from feedmill.flows import defining, running, showing
+    from feedmill.tasks import announcing
 
     def current():
         return Mock(), SimpleNamespace(id=uuid4(), run_count=1, deployment_id=None)
@@ -39,9 +40,9 @@ def _install():
     _divert(Task, "__call__", _finished)
     _divert(defining, "prefect_server", nullcontext)
     _divert(running, "_make_runner", lambda _: nullcontext(SimpleNamespace(submit=_submit)))
-    _divert(running, "_server_named", nullcontext)
+    _divert(running, "_settings_for", nullcontext)
     _divert(showing, "_current", current)
-    _divert(showing, "emit_event", Mock())
+    _divert(announcing, "emit_event", Mock())
 
 
 def run_inline(flow, *arguments):
