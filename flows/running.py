@@ -45,7 +45,7 @@ MOST_TASKS = 256
 MOST_POOLS_WITHOUT_PROGRESS = 3
 FIRST_WORKER_SECONDS = 120
 KILLED_WORKERS = "Workers keep being killed, probably for lack of memory. Lower workers."
-IMPATIENT = {PREFECT_CLIENT_MAX_RETRIES: 0, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False}
+IMPATIENT: dict[Any, object] = {PREFECT_CLIENT_MAX_RETRIES: 0, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False}
 
 _cluster: ContextVar[TaskRunner[Any] | None] = ContextVar("cluster", default=None)
 
