@@ -60,7 +60,8 @@ class _Flow(Flow[Parameters, Result]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What the UI shows of a call. The run itself gets the real ones."""
         shown = super().serialize_parameters(parameters)
-        return shown if len(json.dumps(shown)) <= MOST_PARAMETER_BYTES else _abridged(shown)
+        fits = len(json.dumps(shown)) <= MOST_PARAMETER_BYTES
+        return {name: value if fits else _abridged(value) for name, value in shown.items()}
 
     def with_options(self, **options: Any) -> Flow[Parameters, Result]:
         copy = super().with_options(**options)

@@ -2,6 +2,7 @@ import atexit
 import importlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,9 @@ import httpx
 import pytest
 
 from support import TALLY, free_port, wait_for
+
+# In a shell's background, SIGINT is ignored. Our children would inherit that, and Prefect's worker could not stop.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Set before Prefect and botocore are imported, so that no test can reach a real server or account.
 HOME = tempfile.mkdtemp(prefix="feedmill-tests-")

@@ -196,7 +196,6 @@ def test_a_server_address_with_a_wrong_path_is_a_bad_setting(prefect):
 def test_a_signal_stops_the_run_and_its_workers_and_publishes_nothing(prefect, runner, stop):
     put("in.jsonl", jsonl(some_texts(2000)) * 400)
     command = [*FEEDMILL, *words("engine=reference", f"runner={runner}")]
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
     wait_for(lambda: list(Path("out/.feedmill/c/subsets").glob("*.part")))
     os.killpg(process.pid, stop)

@@ -84,7 +84,7 @@ def _start_worker(trap, leash):
     from feedmill.flows import running
 
     trap.arm()
-    running._live_only_while(leash)
+    running._prepare_worker(leash)
 
 
 def _live(words, trap, name, environment):
@@ -98,7 +98,7 @@ def _live(words, trap, name, environment):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     process.set_up()
     if trap.is_in_worker:
-        running._live_only_while = functools.partial(_start_worker, trap)
+        running._prepare_worker = functools.partial(_start_worker, trap)
     else:
         trap.arm()
     sys.exit(main.run([*words, "--json"]))
