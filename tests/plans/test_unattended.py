@@ -274,6 +274,7 @@ class TestServed:
             return len(runs) >= 3 and sorted(run["parameters"]["data"] for run in runs)
 
         assert wait_for(trainings, every=0.5) == [f"{served.folder}/out/dated/2026-03-0{day}" for day in range(2, 5)]
+        served.api.client.delete(f"/deployments/{deployment['id']}").raise_for_status()
 
     def test_twelve_commands_at_once_all_succeed(self, served):
         write_dataset(f"{served.folder}/twelve/a", [[[1, 2]]])
