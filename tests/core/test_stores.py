@@ -1,9 +1,11 @@
 """S3 as other stores serve it, and as users set it up."""
 
+import itertools
 import random
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import patch
 
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -11,11 +13,14 @@ from werkzeug.serving import generate_adhoc_ssl_pair
 
 from feedmill import locks, storage
 from feedmill.errors import BusyError, ConfigError, FeedmillError, StorageError, TransientStorageError
+from feedmill.outputs import Output
+from feedmill.publishing import Publisher
 from feedmill.storage import FileInfo, joining
 from feedmill.storage import s3 as client
 from support import cli, free_port, stores
-from support.corpus import dataset_files, some_texts, tokenize
+from support.corpus import dataset_files, merge, some_texts, tokenize, write_dataset
 from support.files import put
+from support.killing import Killed
 from support.plans import RECIPE, write_day
 from support.records import records
 from support.s3_server import S3Server, refusal
@@ -144,6 +149,34 @@ def test_after_a_refused_publication_the_old_dataset_is_whole_and_a_later_run_go
     tokenize(output_prefix=f"{bucket}/c"), tokenize()
     assert dataset_files(bucket) == dataset_files() != old
     assert not list(storage.every_file_below(f"{bucket}/.feedmill/c/staging"))
+
+
+def test_a_kill_at_each_step_of_a_refused_publication_leaves_one_whole_dataset(s3, bucket):
+    def killing_at(step, call=client.call):
+        steps = itertools.count()
+
+        def mortal(method, uri, **arguments):
+            if not (method in ("head_object", "list_parts") or uri.endswith("lock")) and next(steps) >= step:
+                raise Killed
+            return call(method, uri, **arguments)
+
+        return mortal
+
+    write_dataset("old/a", [[[1, 2]]]), write_dataset("new/a", [[[3], [4, 5]]])
+    for name in ("old", "new"):
+        merge(input=name, output_prefix=f"{name}-out/c")
+    for step in itertools.count():
+        merge(input="old", output_prefix=(prefix := f"{bucket}/{step}/c"))
+        s3.habits.append(refusing("POST", ".idx"))
+        with patch.object(client, "call", killing_at(step)), pytest.raises((Killed, StorageError)) as ended:
+            merge(input="new", output_prefix=prefix)
+        s3.reset()
+        Publisher(Output.at_prefix(prefix), "merge").release()
+        assert dataset_files(f"{bucket}/{step}") in (dataset_files("old-out"), dataset_files("new-out"))
+        assert cli("verify", prefix).status == 0
+        if ended.type is not Killed:
+            break
+    assert step > 15
 
 
 def test_refused_records_leave_the_old_files_with_their_feature_map(s3, bucket):
