@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from botocore.exceptions import ClientError
 from measure import own_peak_bytes
 
 from feedmill.corpus.config import TokenizeConfig
@@ -67,8 +68,12 @@ class SimulatedS3:
         self.requests, key = self.requests + 1, request.get("Key")
         if method == "list_objects_v2":
             return self._list(request["Prefix"], request.get("ContinuationToken"))
+        etag = self._describe(key)["ETag"] if key in self.objects else None
+        if request.get("IfMatch", etag) != etag or (etag and "IfNoneMatch" in request):
+            raise OSError from ClientError({"ResponseMetadata": {"HTTPStatusCode": 412}}, method)
         if method in ("put_object", "upload_part"):
-            self.objects[key] = bytes(request["Body"])
+            earlier_parts = self.objects[key] if request.get("PartNumber", 1) > 1 else b""
+            self.objects[key] = earlier_parts + request["Body"]
         elif method == "delete_object":
             self.objects.pop(key, None)
         elif method == "head_object" and key not in self.objects:
