@@ -13,6 +13,7 @@ from feedmill.corpus.report import Ingredient
 from feedmill.errors import ConfigError, InputError
 from feedmill.inputs import files_below, glob, is_hidden, name_some
 from feedmill.outputs import Output, outputs_near
+from feedmill.ownership import listed_files
 
 
 def find_datasets(location: str) -> list[str]:
@@ -30,7 +31,7 @@ def find_datasets(location: str) -> list[str]:
 
 
 def _listed(output: Output) -> set[str]:
-    files = manifest.outputs if (manifest := output.read_manifest()) else []
+    files = listed_files(output)
     return {real_prefix(output.uri(file.path).removesuffix(".idx")) for file in files if file.path.endswith(".idx")}
 
 

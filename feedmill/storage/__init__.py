@@ -16,7 +16,7 @@ from feedmill.errors import MissingFileError
 from feedmill.hashing import Hasher
 from feedmill.storage import local
 from feedmill.storage.base import Backend, FileInfo, Listing, Ticket
-from feedmill.storage.paths import absolute, is_local, is_s3, join, lies_in, name, parent, real, starting_from
+from feedmill.storage.paths import absolute, is_local, is_s3, join, name, parent, real, starting_from
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -29,7 +29,6 @@ __all__ = [
     "is_local",
     "is_s3",
     "join",
-    "lies_in",
     "name",
     "parent",
     "real",

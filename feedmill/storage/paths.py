@@ -53,11 +53,6 @@ def real(uri: str) -> str:
     return os.path.realpath(uri) if is_local(uri) else uri
 
 
-def lies_in(uri: str, folder: str) -> bool:
-    """Whether `uri` is that folder or lies below it, wherever links lead."""
-    return join(real(uri), "").startswith(join(real(folder), ""))
-
-
 def join(folder: str, *names: str) -> str:
     return "/".join([folder.removesuffix("/"), *names])
 
