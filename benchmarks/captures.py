@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from measure import time_calls
 
-from feedmill.bundles import BundleReader
-from feedmill.publishing import Publisher
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.work.bundles import BundleReader
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.database import write_database
 from feedmill.tasklogs.folders import find_devices

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute
 from measure import FEEDMILL, HERE, Cost, measure, parse_corpus_and_runs, print_table, workplace
 
-from feedmill.corpus.packing import Packs
-from feedmill.workers import usable_cores
+from feedmill.core.work.workers import usable_cores
+from feedmill.corpus.megatron.packing import Packs
 
 TOKENIZER = "openai-community/gpt2"
 PROMPT_SHARE = 1 / 3

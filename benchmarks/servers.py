@@ -13,7 +13,7 @@ import orjson
 from measure import time_calls
 from vllm_server import write_profiles
 
-from feedmill.publishing import Publisher
+from feedmill.core.publish.publisher import Publisher
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.load import load_profile
 from feedmill.serving.plan import plan_profiles

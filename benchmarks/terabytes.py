@@ -18,19 +18,19 @@ from typing import Any
 from botocore.exceptions import ClientError
 from measure import own_peak_bytes
 
+from feedmill.core.hashing import key_of
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.report.manifest import OutputFile, Rows
+from feedmill.core.storage import s3
+from feedmill.core.work.receipts import Receipt, Tally
+from feedmill.core.work.subsets import Done, complete_subset
 from feedmill.corpus.config import TokenizeConfig
-from feedmill.corpus.indexed import DatasetSummary
-from feedmill.corpus.mixes import collect_parts, publish_parts
-from feedmill.corpus.parts import DonePart, Part, PartFacts
+from feedmill.corpus.megatron.indexed import DatasetSummary
+from feedmill.corpus.mixes.parts import DonePart, Part, PartFacts
 from feedmill.corpus.plan import TokenizePlan, find_inputs, find_tokenizer, plan_tokenizing
 from feedmill.corpus.publish import publish_datasets
+from feedmill.corpus.publish_mix import collect_parts, publish_parts
 from feedmill.flows.running import in_groups
-from feedmill.hashing import key_of
-from feedmill.manifest import OutputFile, Rows
-from feedmill.planning import Done, complete_subset
-from feedmill.publishing import Publisher
-from feedmill.receipts import Receipt, Tally
-from feedmill.storage import s3
 from feedmill.tasks.corpus import PartGroup
 
 FILES, FILE_BYTES, WORKERS, REQUEST_SECONDS = 100_000, 10**8, 64, 0.05

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from measure import FEEDMILL, HERE, Cost, check_same, measure, parse_corpus_and_runs, print_table, workplace
 
-from feedmill.workers import usable_cores
+from feedmill.core.work.workers import usable_cores
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 FIRST_USE = "feedmill, GPT-2, the first time that a machine uses it"

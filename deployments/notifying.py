@@ -8,11 +8,11 @@ from typing import Any
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
-from feedmill.errors import FeedmillError, NotReadyError
+from feedmill.checkpoints.watching import Sighting, config_for
+from feedmill.core.errors import FeedmillError, NotReadyError
+from feedmill.core.hashing import key_of
 from feedmill.flows.server import running_server
-from feedmill.hashing import key_of
 from feedmill.plans.config import Plan
-from feedmill.plans.dumps import Sighting, config_for
 
 
 @dataclass(frozen=True)

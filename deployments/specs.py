@@ -4,8 +4,8 @@ from typing import Any
 
 import yaml
 
-from feedmill.catalog import JOBS
-from feedmill.errors import ConfigError
+from feedmill.core.errors import ConfigError
+from feedmill.jobs import JOBS
 from feedmill.plans.config import Plan
 
 DEFAULT_NAME = "feedmill"

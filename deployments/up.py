@@ -14,10 +14,10 @@ from prefect.schedules import Cron
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
+from feedmill.core.errors import NotReadyError, first_line
 from feedmill.deployments.specs import Spec
-from feedmill.errors import NotReadyError, first_line
 from feedmill.flows.connection import without_credentials
-from feedmill.flows.leash import runs_leashed
+from feedmill.flows.exit_with_parent import runs_leashed
 from feedmill.flows.server import lasting_server
 
 POLL_SECONDS = 3

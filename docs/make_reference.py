@@ -2,7 +2,7 @@
 
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.cli.options import describe_default, describe_key
-from feedmill.config import NO_EFFECT, own_fields_first
+from feedmill.core.settings import NO_EFFECT, own_fields_first
 from feedmill.corpus.config import MergeConfig, Source, TokenizeConfig
 from feedmill.plans.config import Plan, PlannedJob, Watch
 from feedmill.records.config import RecordsConfig

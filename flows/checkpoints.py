@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from feedmill import progress
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.examination import Work, examine
 from feedmill.checkpoints.health import TableCheck
@@ -11,12 +10,13 @@ from feedmill.checkpoints.judging import Facts, conclude
 from feedmill.checkpoints.plan import Outcome, refuse_writing_into_inputs
 from feedmill.checkpoints.report import CheckpointReport, VerdictError
 from feedmill.checkpoints.survey import Survey
+from feedmill.core import progress
+from feedmill.core.work.workers import Workload, choose_execution
 from feedmill.flows.defining import job_flow
 from feedmill.flows.running import in_groups, map_task, run, run_here
 from feedmill.flows.showing import present
 from feedmill.tasks import checkpoints as tasks
 from feedmill.tasks.common import claim_output
-from feedmill.workers import Workload, choose_execution
 
 
 @job_flow

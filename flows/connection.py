@@ -9,7 +9,7 @@ import httpx
 from prefect import context
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
-from feedmill.errors import ConfigError, FeedmillError, NotReadyError, first_line
+from feedmill.core.errors import ConfigError, FeedmillError, NotReadyError, first_line
 
 OUTAGE_SECONDS = 60
 

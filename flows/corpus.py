@@ -1,18 +1,18 @@
 """The flows `tokenize` and `merge`."""
 
-from feedmill import progress
+from feedmill.core import progress
+from feedmill.core.publish.publisher import Publisher
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.joining import EarlyJoin
-from feedmill.corpus.mixes import collect_parts
 from feedmill.corpus.plan import Corpus, TokenizePlan
 from feedmill.corpus.publish import collect_subsets
+from feedmill.corpus.publish_mix import collect_parts
 from feedmill.corpus.report import MergeReport, TokenizeReport
 from feedmill.corpus.tokenizer.encoder import EngineMismatchError
 from feedmill.corpus.tokenizer.resolve import distrust_fast_engine
 from feedmill.flows.defining import job_flow
 from feedmill.flows.running import in_groups, mapped, mapped_subsets, run, run_here
 from feedmill.flows.showing import present
-from feedmill.publishing import Publisher
 from feedmill.tasks import corpus as tasks
 from feedmill.tasks.common import claim_output
 

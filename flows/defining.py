@@ -14,16 +14,16 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.states import Completed, Failed
 from pydantic import TypeAdapter, ValidationError
 
-from feedmill import storage
-from feedmill.config import JobConfig, describe_invalid
-from feedmill.errors import ConfigError, FeedmillError, describe_fault
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, FeedmillError, describe_fault
+from feedmill.core.report.pages import storable
+from feedmill.core.report.summaries import Summary
+from feedmill.core.settings import JobConfig, describe_invalid
 from feedmill.flows import showing
 from feedmill.flows.connection import ServerDownError, server_failures_explained
-from feedmill.flows.leash import stop_when_up_ends
+from feedmill.flows.exit_with_parent import stop_when_up_ends
 from feedmill.flows.running import cluster_for
 from feedmill.flows.server import prefect_server
-from feedmill.pages import storable
-from feedmill.summaries import Summary
 from feedmill.tasks.common import log
 
 Parameters = ParamSpec("Parameters")

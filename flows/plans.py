@@ -7,19 +7,19 @@ from zoneinfo import ZoneInfo
 
 from prefect.runtime import flow_run
 
-from feedmill import storage
-from feedmill.catalog import JOBS
+from feedmill.checkpoints import watching
 from feedmill.checkpoints.report import CheckpointReport, VerdictError, summarize
-from feedmill.config import JsonObject, Text
-from feedmill.errors import ExitStatus, FeedmillError
+from feedmill.core import storage
+from feedmill.core.errors import ExitStatus, FeedmillError
+from feedmill.core.publish.outputs import PAGE
+from feedmill.core.report.summaries import Summary
+from feedmill.core.settings import JsonObject, Text
 from feedmill.flows.checkpoints import checkpoint
 from feedmill.flows.defining import shown_flow
 from feedmill.flows.showing import name_run, show
-from feedmill.outputs import PAGE
-from feedmill.plans import dumps
+from feedmill.jobs import JOBS
 from feedmill.plans.config import Plan
-from feedmill.plans.night import NightFailedError, NightReport, run_night
-from feedmill.summaries import Summary
+from feedmill.plans.run_night import NightFailedError, NightReport, run_night
 
 
 def _is_due(cron: str, clock: datetime.datetime) -> bool:
@@ -74,9 +74,9 @@ def dump(
         plan: The plan whose watch gives the golden side, the options and the output.
         settings: Keys of the job checkpoint that win over those of the watch, as JSON.
     """
-    config = dumps.config_for(path, step, Plan.load(plan) if plan else None, settings or {})
+    config = watching.config_for(path, step, Plan.load(plan) if plan else None, settings or {})
     name_run(f"dump {storage.name(config.test)}" + ("" if config.step is None else f" step {config.step}"))
-    report, is_earlier = dumps.check_announced(config, checkpoint)
+    report, is_earlier = watching.check_announced(config, checkpoint)
     summary, source = summarize(report), "An earlier run has checked these files" if is_earlier else "Plots"
     show(replace(summary, lines=[*summary.lines, f"{source}: {report.folder}/{PAGE}"]), report.warning_texts())
     if report.status != "ok":
@@ -98,7 +98,7 @@ def sweep(plan: Text, watch: Text) -> list[str]:
     """
     name_run(f"sweep {watch}")
     lines, bad = [], []
-    for swept in dumps.sweep(Plan.load(plan).watch_config(watch, {}), checkpoint):
+    for swept in watching.sweep(Plan.load(plan).watch_config(watch, {}), checkpoint):
         said = f"{swept.report.verdict}, see {swept.report.folder}/{PAGE}" if swept.report else swept.error
         lines.append(f"{swept.name}: {said or f'waiting. {swept.waits_because}'}")
         bad += lines[-1:] if swept.error or (swept.report and swept.report.status != "ok") else []

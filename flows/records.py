@@ -1,11 +1,11 @@
 """The flow `records`."""
 
-from feedmill import progress
-from feedmill.drop_limits import collect_within_limits
+from feedmill.core import progress
+from feedmill.core.work.drop_limits import collect_within_limits
+from feedmill.core.work.subsets import Done
 from feedmill.flows.defining import job_flow
 from feedmill.flows.running import in_groups, map_task, mapped_subsets, run, run_here
 from feedmill.flows.showing import present
-from feedmill.planning import Done
 from feedmill.records.config import RecordsConfig
 from feedmill.records.csv_tables import CutInsideCellError
 from feedmill.records.plan import ScanPlan

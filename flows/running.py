@@ -28,13 +28,13 @@ from prefect.settings import (
 from prefect.states import Crashed
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
 
-from feedmill import progress
-from feedmill.bundles import BuildBundle, BundlePlan, DoneBundle
-from feedmill.config import JobConfig
-from feedmill.errors import NotReadyError, first_line, import_extra
-from feedmill.planning import Build, Done, Plan
+from feedmill.core import progress
+from feedmill.core.errors import NotReadyError, first_line, import_extra
+from feedmill.core.settings import JobConfig
+from feedmill.core.work.bundles import BuildBundle, BundlePlan, DoneBundle
+from feedmill.core.work.subsets import Build, Done, Plan
+from feedmill.core.work.workers import Execution, usable_cores
 from feedmill.tasks.common import BundleGroup, Sealed, SubsetGroup, log
-from feedmill.workers import Execution, usable_cores
 
 Parameters = ParamSpec("Parameters")
 Item = TypeVar("Item")

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import Any
 
-from feedmill.errors import ConfigError, NotReadyError
+from feedmill.core.errors import ConfigError, NotReadyError
 
 START_TIMEOUT_SECONDS, START_POLL_SECONDS = 180, 0.2
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}

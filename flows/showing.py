@@ -16,13 +16,13 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRun
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 
-from feedmill import progress
-from feedmill.catalog import JOBS
+from feedmill.core import progress
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.report.manifest import Report
+from feedmill.core.report.pages import render_markdown, storable
+from feedmill.core.report.summaries import Summary
 from feedmill.flows.running import run_here
-from feedmill.manifest import Report
-from feedmill.pages import render_markdown, storable
-from feedmill.publishing import Publisher
-from feedmill.summaries import Summary
+from feedmill.jobs import JOBS
 from feedmill.tasks.announcing import announce_output
 from feedmill.tasks.common import log, write_page
 

@@ -4,14 +4,14 @@ from contextlib import suppress
 
 from prefect.events import emit_event
 
-from feedmill import storage
-from feedmill.config import Model
-from feedmill.errors import FeedmillError
-from feedmill.hashing import key_of
-from feedmill.manifest import Report, add_counts
-from feedmill.memos import read_memo, write_memo
-from feedmill.outputs import Output
-from feedmill.pages import storable
+from feedmill.core import storage
+from feedmill.core.errors import FeedmillError
+from feedmill.core.hashing import key_of
+from feedmill.core.publish.outputs import Output
+from feedmill.core.report.manifest import Report, add_counts
+from feedmill.core.report.pages import storable
+from feedmill.core.settings import Model
+from feedmill.core.storage.checked_json import read_checked, write_checked
 from feedmill.tasks.common import job_task
 
 PUBLISHED_EVENT = "prefect.asset.materialization.succeeded"
@@ -26,7 +26,7 @@ def announce_output(report: Report, output: Output) -> None:
     """Once for these files, also if the run that published them was killed before it could."""
     uri = storage.join(output.control_folder, "announced.json")
     announced = _Announced(files_key=key_of(report.key, [file.model_dump() for file in report.outputs]))
-    if read_memo(uri, _Announced) == announced:
+    if read_checked(uri, _Announced) == announced:
         return
     path = storable(output.place)
     resource = {
@@ -42,4 +42,4 @@ def announce_output(report: Report, output: Output) -> None:
     }
     emit_event(PUBLISHED_EVENT, resource, payload=payload)
     with suppress(FeedmillError):  # a retry would emit it again
-        write_memo(uri, announced)
+        write_checked(uri, announced)

@@ -8,7 +8,7 @@ from feedmill.checkpoints.plan import Outcome, complete_work, name_of, stage_of
 from feedmill.checkpoints.readiness import wait_until_ready
 from feedmill.checkpoints.report import CheckpointReport
 from feedmill.checkpoints.survey import Survey, take_survey
-from feedmill.publishing import Publisher
+from feedmill.core.publish.publisher import Publisher
 from feedmill.tasks.common import cached_if, job_task
 
 

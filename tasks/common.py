@@ -12,17 +12,17 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 from prefect.states import Completed
 
-from feedmill import storage
-from feedmill.bundles import BuildBundle, BundleWork, DoneBundle
-from feedmill.errors import FeedmillError, TransientStorageError
-from feedmill.manifest import Report
-from feedmill.outputs import Output
-from feedmill.pages import render_page
-from feedmill.planning import Build, Done, complete_subset
-from feedmill.publishing import Publisher
-from feedmill.receipts import Stage
-from feedmill.subsets import Subset
-from feedmill.summaries import Summary
+from feedmill.core import storage
+from feedmill.core.errors import FeedmillError, TransientStorageError
+from feedmill.core.publish.outputs import Output
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.reading.cutting import Subset
+from feedmill.core.report.manifest import Report
+from feedmill.core.report.pages import render_page
+from feedmill.core.report.summaries import Summary
+from feedmill.core.work.bundles import BuildBundle, BundleWork, DoneBundle
+from feedmill.core.work.receipts import Stage
+from feedmill.core.work.subsets import Build, Done, complete_subset
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

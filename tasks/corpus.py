@@ -1,15 +1,15 @@
 """The tasks of `tokenize` and `merge`."""
 
-from feedmill.corpus import mixes
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.work.subsets import Done
+from feedmill.corpus import publish_mix
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
-from feedmill.corpus.merge import MergePlan, plan_merge, publish_merge
-from feedmill.corpus.parts import DonePart, Part, PartMaker
+from feedmill.corpus.merging.publish import MergePlan, plan_merge, publish_merge
+from feedmill.corpus.mixes.parts import DonePart, Part, PartMaker
 from feedmill.corpus.plan import Corpus, TokenizePlan, find_inputs, find_tokenizer, plan_tokenizing
 from feedmill.corpus.publish import publish_datasets
 from feedmill.corpus.report import MergeReport, TokenizeReport
 from feedmill.corpus.tokenizer.description import TokenizerSpec
-from feedmill.planning import Done
-from feedmill.publishing import Publisher
 from feedmill.tasks.common import SubsetGroup, cached_if, job_task
 
 
@@ -54,7 +54,7 @@ def tokenize_parts(group: PartGroup) -> list[DonePart]:
 @job_task()
 def publish_parts(plan: TokenizePlan, parts: list[DonePart], done: list[Done], publisher: Publisher) -> TokenizeReport:
     """Publish the blend that lists the parts."""
-    report, is_unchanged = mixes.publish_parts(plan, parts, done, publisher)
+    report, is_unchanged = publish_mix.publish_parts(plan, parts, done, publisher)
     return cached_if(is_unchanged, report)
 
 
@@ -67,7 +67,7 @@ def check_datasets(config: MergeConfig) -> MergePlan:
 @job_task()
 def merge_indexed(plan: TokenizePlan, done: list[Done], publisher: Publisher) -> TokenizeReport:
     """Join the subsets and publish the result."""
-    report, is_unchanged = (mixes.publish_mix if plan.config.is_mix else publish_datasets)(plan, done, publisher)
+    report, is_unchanged = (publish_mix.publish_mix if plan.config.is_mix else publish_datasets)(plan, done, publisher)
     return cached_if(is_unchanged, report)
 
 

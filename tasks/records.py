@@ -1,8 +1,8 @@
 """The tasks of `records`."""
 
-from feedmill import progress
-from feedmill.planning import Done
-from feedmill.publishing import Publisher
+from feedmill.core import progress
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.work.subsets import Done
 from feedmill.records import publish
 from feedmill.records.config import RecordsConfig
 from feedmill.records.plan import ScanPlan, WritePlan, check_output, plan_scan, plan_writing

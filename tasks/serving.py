@@ -1,7 +1,7 @@
 """The tasks of `serving`."""
 
-from feedmill.bundles import DoneBundle
-from feedmill.publishing import Publisher
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.work.bundles import DoneBundle
 from feedmill.serving import plan, publish
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.plan import ServingPlan

@@ -1,7 +1,7 @@
 """The tasks of `tasklogs`."""
 
-from feedmill.bundles import DoneBundle
-from feedmill.publishing import Publisher
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.work.bundles import DoneBundle
 from feedmill.tasklogs import plan, publish
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.plan import TasklogsPlan

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from feedmill import storage
 from feedmill.checkpoints.config import Closeness, DiffConfig, Part
 from feedmill.checkpoints.differences import is_close, strict_number, widened
 from feedmill.checkpoints.dumps import Dump, Step, read_json
 from feedmill.checkpoints.findings import Findings
-from feedmill.errors import first_line, import_extra
-from feedmill.numeric import Array
-from feedmill.storage import FileInfo
+from feedmill.core import storage
+from feedmill.core.arrays import Array
+from feedmill.core.errors import first_line, import_extra
+from feedmill.core.storage import FileInfo
 
 Arrays = dict[str, Callable[[], Array]]
 """By name. Each is loaded when it is needed."""

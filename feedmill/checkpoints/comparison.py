@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from feedmill import storage
 from feedmill.checkpoints.config import Closeness
 from feedmill.checkpoints.differences import Differences, exact_sum
 from feedmill.checkpoints.tables import VALUE, Slot, Table
-from feedmill.numeric import Array
-from feedmill.workers import map_in_order
+from feedmill.core import storage
+from feedmill.core.arrays import Array
+from feedmill.core.work.workers import map_in_order
 
 STEP_BYTES = 2**19  # stays in the CPU's cache
 WINDOW_BYTES = 32 * 2**20

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from feedmill import storage
-from feedmill.config import AS_JSON, JobConfig, Model, Share, Text, as_list
-from feedmill.outputs import Output
+from feedmill.core import storage
+from feedmill.core.publish.outputs import Output
+from feedmill.core.settings import AS_JSON, JobConfig, Model, Share, Text, as_list
 
 Part = Literal["batch", "sparse", "dense", "loss"]
 PARTS: tuple[Part, ...] = ("batch", "sparse", "dense", "loss")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedmill.checkpoints.config import Closeness
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
 
 # PyTorch's defaults for float32: what another order of additions may cause.
 ROUNDING = Closeness(rtol=1.3e-6, atol=1e-5, equal_nan=True)

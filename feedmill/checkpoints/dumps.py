@@ -7,9 +7,9 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from feedmill import storage
-from feedmill.errors import ConfigError
-from feedmill.storage import FileInfo, Listing
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.storage import FileInfo, Listing
 
 MODELS, BATCHES, LOSSES, INFO = "02dump_model", "01dump_dataset", "03dump_loss", "dump_info.json"
 SAVES = "model_index.json"

@@ -10,8 +10,8 @@ from feedmill.checkpoints.dumps import Step
 from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import NO_FACTS, Facts, StepJudge, conclude, drift
 from feedmill.checkpoints.survey import Side, Survey, take_survey
-from feedmill.errors import MissingFileError, NotReadyError
-from feedmill.workers import usable_cores
+from feedmill.core.errors import MissingFileError, NotReadyError
+from feedmill.core.work.workers import usable_cores
 
 Work = TableCheck | TableComparison | PartCheck
 RunAll = Callable[[Sequence[Work]], list[Facts]]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from feedmill import storage
 from feedmill.checkpoints.tables import Table
-from feedmill.inputs import check_unchanged
-from feedmill.manifest import Counts
+from feedmill.core import storage
+from feedmill.core.reading.listing import check_unchanged
+from feedmill.core.report.manifest import Counts
 
 ROW_GROUP_BYTES = 32 * 2**20
 

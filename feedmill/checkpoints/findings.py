@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from feedmill.errors import ExitStatus
+from feedmill.core.errors import ExitStatus
 
 Verdict = Literal["match", "mismatch", "healthy", "unhealthy", "invalid", "incomplete"]
 EXIT_STATUSES: dict[Verdict, ExitStatus] = {

@@ -10,8 +10,8 @@ import numpy as np
 
 from feedmill.checkpoints.differences import exact_sum
 from feedmill.checkpoints.tables import Table
-from feedmill.numeric import Array
-from feedmill.workers import map_in_order
+from feedmill.core.arrays import Array
+from feedmill.core.work.workers import map_in_order
 
 
 class _Measured(NamedTuple):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from feedmill import storage
 from feedmill.checkpoints.dumps import Dump
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.structure import KEYS, check_tables
+from feedmill.core import storage
 
 
 def _has_tables(dump: Dump) -> bool:

@@ -9,7 +9,7 @@ from feedmill.checkpoints.differences import round_up
 from feedmill.checkpoints.dumps import Step
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.survey import Side, Survey
-from feedmill.errors import ConfigError
+from feedmill.core.errors import ConfigError
 
 Facts = dict[str, Any]
 ARRAYS_AS: dict[Part, str] = {"dense": "variables", "batch": "features", "loss": "losses"}

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from feedmill import storage
 from feedmill.checkpoints.arrays import PartCheck
 from feedmill.checkpoints.comparison import TableComparison
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
@@ -15,9 +14,10 @@ from feedmill.checkpoints.examination import Work, all_work
 from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import Facts
 from feedmill.checkpoints.survey import STEP_PLACEHOLDER, take_survey
-from feedmill.inputs import check_unchanged
-from feedmill.receipts import Receipt, Stage, Tally
-from feedmill.storage import FileInfo
+from feedmill.core import storage
+from feedmill.core.reading.listing import check_unchanged
+from feedmill.core.storage import FileInfo
+from feedmill.core.work.receipts import Receipt, Stage, Tally
 
 STAGE_VERSION = 2
 """Raise it with any change to what is reported for the same files and settings."""

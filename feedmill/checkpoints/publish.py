@@ -10,10 +10,10 @@ from feedmill.checkpoints.plan import EXPORT_FOLDER, Outcome, identity, stage_of
 from feedmill.checkpoints.report import CheckpointReport
 from feedmill.checkpoints.survey import Survey
 from feedmill.checkpoints.tables import Table
-from feedmill.hashing import key_of
-from feedmill.manifest import InputFile, Rows, SubsetCounts
-from feedmill.outputs import report_basics
-from feedmill.publishing import NewFile, Publisher
+from feedmill.core.hashing import key_of
+from feedmill.core.publish.outputs import report_basics
+from feedmill.core.publish.publisher import NewFile, Publisher
+from feedmill.core.report.manifest import InputFile, Rows, SubsetCounts
 
 
 def _count_keys(tables: list[Table], outcomes: list[Outcome]) -> int:

@@ -3,13 +3,13 @@
 import logging
 import time
 
-from feedmill import progress, storage
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.dumps import read_json
 from feedmill.checkpoints.findings import WAITING_MAY_HELP
 from feedmill.checkpoints.survey import Side, Survey, take_survey
-from feedmill.errors import MissingFileError
-from feedmill.storage import FileInfo
+from feedmill.core import progress, storage
+from feedmill.core.errors import MissingFileError
+from feedmill.core.storage import FileInfo
 
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.05, 5.0
 # S3 refuses a client whose clock is further off than this, so a file that seems older by this much is older.

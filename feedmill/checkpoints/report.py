@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from feedmill.checkpoints.findings import EXIT_STATUSES, Finding, Verdict
 from feedmill.checkpoints.judging import Facts
-from feedmill.errors import FeedmillError
-from feedmill.inputs import name_some
-from feedmill.manifest import Report
-from feedmill.outputs import PAGE
-from feedmill.summaries import Bar, Chart, Summary, count
+from feedmill.core.errors import FeedmillError
+from feedmill.core.publish.outputs import PAGE
+from feedmill.core.report.manifest import Report
+from feedmill.core.report.summaries import Bar, Chart, Summary, count, name_some
 
 SHOWN_FINDINGS = 20
 

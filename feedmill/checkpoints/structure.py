@@ -9,12 +9,12 @@ import re
 import struct
 from dataclasses import dataclass
 
-from feedmill import storage
 from feedmill.checkpoints.dumps import CHECKPOINT_NAME, SAVES, Dump, Step, read_saves
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.tables import KEY, VALUE, Slot, Table
-from feedmill.errors import ConfigError, InputError, NotReadyError
-from feedmill.storage import FileInfo
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, InputError, NotReadyError
+from feedmill.core.storage import FileInfo
 
 DATA, ATTRIBUTE, KEYS, EMBEDDING = "slice.data", "slice.attribute", "key", "embedding"
 BOOKKEEPING = {

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from feedmill import storage
 from feedmill.checkpoints.arrays import Files, find_files
 from feedmill.checkpoints.config import PARTS, DiffConfig, Part
 from feedmill.checkpoints.dumps import Dump, Step
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.structure import check_tables
 from feedmill.checkpoints.tables import Table
-from feedmill.storage import FileInfo
+from feedmill.core import storage
+from feedmill.core.storage import FileInfo
 
 STEP_PLACEHOLDER = "{step}"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedmill import progress, storage
-from feedmill.errors import NotReadyError
-from feedmill.numeric import Array
-from feedmill.storage import FileInfo
+from feedmill.core import progress, storage
+from feedmill.core.arrays import Array
+from feedmill.core.errors import NotReadyError
+from feedmill.core.storage import FileInfo
 
 KEY, VALUE = np.dtype("<i8"), np.dtype("<f4")
 BLOCK_BYTES = 4 * 2**20

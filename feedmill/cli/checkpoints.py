@@ -6,8 +6,8 @@ from feedmill.checkpoints.judging import Facts
 from feedmill.checkpoints.report import SHOWN_FINDINGS, describe
 from feedmill.cli import terminal
 from feedmill.cli.options import parse_job
-from feedmill.errors import ExitStatus
-from feedmill.manifest import FORMAT_VERSION
+from feedmill.core.errors import ExitStatus
+from feedmill.core.report.manifest import FORMAT_VERSION
 
 
 def _print(report: Facts, as_json: bool) -> ExitStatus:

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from feedmill import storage
 from feedmill.cli import terminal
 from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
 from feedmill.cli.options import parse_job, whole_number
 from feedmill.cli.sequences import print_sequence
+from feedmill.core import storage
+from feedmill.core.errors import ExitStatus
+from feedmill.core.report.summaries import count
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
-from feedmill.errors import ExitStatus
-from feedmill.summaries import count
 
 
 def tokenize(words: list[str]) -> ExitStatus:
@@ -17,7 +17,7 @@ def tokenize(words: list[str]) -> ExitStatus:
     if config.merge_group_keys:
         return _merge(config.as_merge(), arguments.dry_run, arguments.json)
     if not arguments.dry_run:
-        from feedmill.corpus.head_start import start_on_tokenizer
+        from feedmill.corpus.tokenizer_prefetch import start_on_tokenizer
 
         start_on_tokenizer(config)
         return print_report(run_flow("tokenize", config), arguments.json)
@@ -65,7 +65,7 @@ def merge(words: list[str]) -> ExitStatus:
 def _merge(config: MergeConfig, is_dry_run: bool, as_json: bool) -> ExitStatus:
     if not is_dry_run:
         return print_report(run_flow("merge", config), as_json)
-    from feedmill.corpus.merge import plan_merge
+    from feedmill.corpus.merging.publish import plan_merge
 
     plan = plan_merge(config)
     return print_dry_run("merge", config, DryRun.of(plan.explain(), plan.warnings), as_json)

@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from feedmill import storage
-from feedmill.catalog import JOBS
 from feedmill.checkpoints.inspection import describe_checkpoints
 from feedmill.cli import terminal
 from feedmill.cli.options import Parser, whole_number
 from feedmill.cli.sequences import print_sequence
 from feedmill.cli.targets import Target, find_target
-from feedmill.config import Model
-from feedmill.corpus.comparison import alignment_problems, differences, labels_line_up
-from feedmill.corpus.display import Decode
-from feedmill.corpus.indexed import DamagedDatasetError
-from feedmill.corpus.inspection import (
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, ExitStatus, FeedmillError
+from feedmill.core.publish.outputs import Output
+from feedmill.core.report.manifest import Report
+from feedmill.core.report.summaries import count
+from feedmill.core.settings import Model
+from feedmill.corpus.megatron.comparison import alignment_problems, differences, labels_line_up
+from feedmill.corpus.megatron.display import Decode
+from feedmill.corpus.megatron.indexed import DamagedDatasetError
+from feedmill.corpus.megatron.inspection import (
     Inspection,
     blend_problems,
     dataset_problem,
@@ -23,13 +26,10 @@ from feedmill.corpus.inspection import (
     load_decoder,
     stored_decoder,
 )
-from feedmill.corpus.keys import LABELS_OF, MASK, group_by_output
-from feedmill.corpus.settings import RL_PROMPTS
-from feedmill.errors import ConfigError, ExitStatus, FeedmillError
-from feedmill.manifest import Report
-from feedmill.outputs import Output
+from feedmill.corpus.megatron.keys import LABELS_OF, MASK, group_by_output
+from feedmill.corpus.rules import RL_PROMPTS
+from feedmill.jobs import JOBS
 from feedmill.records.reading import RecordsInspection, inspect_records, records_problem
-from feedmill.summaries import count
 
 PATH_HELP = "an output prefix, a manifest, a dataset (its prefix, .bin or .idx), a TFRecord file, a folder or a pattern"
 BAR_WIDTH = 40

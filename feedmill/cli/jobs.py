@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from feedmill.catalog import JOBS
 from feedmill.cli import terminal
-from feedmill.config import JobConfig, Model
-from feedmill.errors import ExitStatus
+from feedmill.core.errors import ExitStatus
+from feedmill.core.report.manifest import Report
+from feedmill.core.report.summaries import count
+from feedmill.core.settings import JobConfig, Model
+from feedmill.core.work.subsets import Plan
 from feedmill.flows.server import prepare_environment
-from feedmill.manifest import Report
-from feedmill.planning import Plan
-from feedmill.summaries import count
+from feedmill.jobs import JOBS
 
 if TYPE_CHECKING:
     from feedmill.corpus.estimate import Estimate

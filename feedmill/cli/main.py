@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from feedmill import __version__
 from feedmill.cli import process, terminal
-from feedmill.errors import ConfigError, ExitStatus, FeedmillError, describe_fault
+from feedmill.core.errors import ConfigError, ExitStatus, FeedmillError, describe_fault
 
 # name: (module in this package, summary)
 COMMANDS = {
@@ -61,7 +61,7 @@ def run(words: list[str]) -> ExitStatus:
         status, message = ExitStatus.OUR_FAULT, describe_fault(error)
     terminal.tell(f"Error: {message}")
     if "--json" in words:
-        from feedmill.manifest import FORMAT_VERSION
+        from feedmill.core.report.manifest import FORMAT_VERSION
 
         report = {"job": words[0], "format_version": FORMAT_VERSION, "status": "failed", "error": message}
         terminal.print_json(report | {"exit_status": status})

@@ -9,16 +9,16 @@ from typing import Any
 
 import yaml
 
+from feedmill.checkpoints.watching import NotifyConfig
 from feedmill.cli import terminal
 from feedmill.cli.jobs import call_flow
 from feedmill.cli.options import Parser, parse_values, whole_number
+from feedmill.core.errors import ConfigError, ExitStatus
 from feedmill.deployments.specs import DEFAULT_NAME, deployment_specs, prefect_yaml
-from feedmill.errors import ConfigError, ExitStatus
 from feedmill.flows.server import prepare_environment, stored_password
 from feedmill.plans.config import Plan
-from feedmill.plans.dumps import NotifyConfig
-from feedmill.plans.night import NightFailedError, chosen_jobs
-from feedmill.plans.nights import Nights
+from feedmill.plans.history import Nights
+from feedmill.plans.run_night import NightFailedError, chosen_jobs
 
 NAME_FLAG: dict[str, Any] = {
     "default": DEFAULT_NAME,

@@ -12,10 +12,10 @@ from typing import Any, NoReturn, TypeVar
 import yaml
 from pydantic.fields import FieldInfo
 
-from feedmill import storage
-from feedmill.config import JobConfig, describe_field, nearest, own_fields_first
-from feedmill.errors import ConfigError
-from feedmill.yaml_text import load_yaml
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.settings import JobConfig, describe_field, nearest, own_fields_first
+from feedmill.core.yaml_text import load_yaml
 
 Config = TypeVar("Config", bound=JobConfig)
 

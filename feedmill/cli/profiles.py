@@ -3,7 +3,7 @@
 from feedmill.cli import process
 from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
 from feedmill.cli.options import parse_job
-from feedmill.errors import ExitStatus
+from feedmill.core.errors import ExitStatus
 from feedmill.serving.config import ServingConfig
 from feedmill.tasklogs.config import TasklogsConfig
 

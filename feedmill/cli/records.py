@@ -1,11 +1,11 @@
 """`feedmill records` and `feedmill recipe`."""
 
-from feedmill import storage
-from feedmill.choosing import Chooser
 from feedmill.cli import process, terminal
 from feedmill.cli.jobs import DryRun, print_dry_run, print_report, run_flow
 from feedmill.cli.options import Parser, parse_job
-from feedmill.errors import ExitStatus
+from feedmill.core import storage
+from feedmill.core.errors import ExitStatus
+from feedmill.core.reading.choosing import Chooser
 from feedmill.records.config import RecordsConfig
 
 

@@ -4,8 +4,8 @@ import os
 import sys
 
 from feedmill.cli.terminal import harmless, say
-from feedmill.corpus.display import Run, Shown
-from feedmill.summaries import count
+from feedmill.core.report.summaries import count
+from feedmill.corpus.megatron.display import Run, Shown
 
 GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from feedmill import storage
-from feedmill.corpus.keys import SUFFIXES
-from feedmill.corpus.merge_inputs import find_datasets
-from feedmill.errors import InputError
-from feedmill.inputs import glob
-from feedmill.latest import follow_latest
-from feedmill.manifest import DamagedRecordError, Report
-from feedmill.outputs import MANIFEST_SUFFIX, Output, outputs_in, outputs_near
+from feedmill.core import storage
+from feedmill.core.errors import InputError
+from feedmill.core.publish.latest import follow_latest
+from feedmill.core.publish.outputs import MANIFEST_SUFFIX, Output, outputs_in, outputs_near
+from feedmill.core.reading.listing import glob
+from feedmill.core.report.manifest import DamagedRecordError, Report
+from feedmill.corpus.megatron.keys import SUFFIXES
+from feedmill.corpus.merging.inputs import find_datasets
 from feedmill.records.config import SPLITS, SUFFIX, output_at
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from feedmill import progress
-from feedmill.summaries import Summary, shorten
+from feedmill.core import progress
+from feedmill.core.report.summaries import Summary, shorten
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 

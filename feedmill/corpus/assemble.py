@@ -8,18 +8,18 @@ from typing import IO
 
 import numpy as np
 
-from feedmill import progress, storage
-from feedmill.corpus.indexed import DatasetSummary, Index, IndexBuilder, counts_in_files, counts_of, spool
+from feedmill.core import progress, storage
+from feedmill.core.arrays import Array
+from feedmill.core.hashing import hash_blocks
+from feedmill.core.publish.swapping import Staging
+from feedmill.core.report.manifest import OutputFile
+from feedmill.core.work.subsets import Done
+from feedmill.core.work.workers import map_in_order
 from feedmill.corpus.joining import EarlyJoin
-from feedmill.corpus.keys import IGNORED, PACKS_SUFFIX
-from feedmill.corpus.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
+from feedmill.corpus.megatron.indexed import DatasetSummary, Index, IndexBuilder, counts_in_files, counts_of, spool
+from feedmill.corpus.megatron.keys import IGNORED, PACKS_SUFFIX
+from feedmill.corpus.megatron.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
 from feedmill.corpus.plan import TokenizePlan
-from feedmill.hashing import hash_blocks
-from feedmill.manifest import OutputFile
-from feedmill.numeric import Array
-from feedmill.planning import Done
-from feedmill.swapping import Staging
-from feedmill.workers import map_in_order
 
 FETCHED_AT_ONCE = 16
 MOST_BYTES_READ_FOR_SHA256 = 10**9

@@ -6,20 +6,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedmill import storage
+from feedmill.core import storage
+from feedmill.core.reading.cutting import SubsetReader
+from feedmill.core.report.manifest import Counts
+from feedmill.core.work.receipts import Tally, WorkFiles
+from feedmill.core.work.rejects import Reject, RejectError, RejectLog
+from feedmill.core.work.workers import map_in_order
 from feedmill.corpus.handlers.base import EMPTY_ROWS, Encoded, Handler
-from feedmill.corpus.indexed import IndexBuilder
+from feedmill.corpus.megatron.indexed import IndexBuilder
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers import read_rows
 from feedmill.corpus.readers.rows import RowReader
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.encoder import Encoder, EngineMismatchError
 from feedmill.corpus.tokenizer.engines import load_engines
-from feedmill.manifest import Counts
-from feedmill.receipts import Tally, WorkFiles
-from feedmill.rejects import Reject, RejectError, RejectLog
-from feedmill.subsets import SubsetReader
-from feedmill.workers import map_in_order
 
 BATCH_BYTES = 2 * 2**20
 BATCH_ROWS = 16_384

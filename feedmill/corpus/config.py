@@ -4,8 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from feedmill import storage
-from feedmill.config import (
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.publish.outputs import PARTS_SUFFIX, Output
+from feedmill.core.settings import (
     AS_JSON,
     NO_EFFECT,
     NOT_IN_KEY,
@@ -19,12 +21,10 @@ from feedmill.config import (
     Verbatims,
     as_list,
 )
-from feedmill.corpus import settings
+from feedmill.core.work.rejects import RowJobConfig
+from feedmill.corpus import rules
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.tokenizer.files import absolute_if_path
-from feedmill.errors import ConfigError
-from feedmill.outputs import PARTS_SUFFIX, Output
-from feedmill.rejects import RowJobConfig
 
 HandlerName = Literal[
     "",
@@ -238,13 +238,13 @@ class TokenizeConfig(RowJobConfig):
     def _check_together(self) -> Self:
         if bool(self.input) == bool(self.sources):
             raise ValueError("Keep either input or sources." if self.input else "input is required.")
-        if not self.merge_group_keys and (problem := next(settings.problems(self), None)):
+        if not self.merge_group_keys and (problem := next(rules.problems(self), None)):
             raise ValueError(problem)
         return self
 
     @property
     def is_plain_text(self) -> bool:
-        return self.handler_name in settings.PLAIN_TEXT
+        return self.handler_name in rules.PLAIN_TEXT
 
     @property
     def is_mix(self) -> bool:
@@ -270,7 +270,7 @@ class TokenizeConfig(RowJobConfig):
 
     @property
     def uses_prompt_template(self) -> bool:
-        return not self.is_plain_text and self.handler_name != settings.CHAT
+        return not self.is_plain_text and self.handler_name != rules.CHAT
 
     def is_no_input(self, uri: str) -> bool:
         """Whether a file in an input folder belongs to this job, and is no part of the corpus."""
@@ -305,7 +305,7 @@ class TokenizeConfig(RowJobConfig):
         return super().resolved().model_copy(update=paths)
 
     def keys_without_effect(self) -> list[str]:
-        unused = [key for key in settings.unused(self) if getattr(self, key) is not None]
+        unused = [key for key in rules.unused(self) if getattr(self, key) is not None]
         return super().keys_without_effect() + [key for key in unused if key in self.model_fields_set]
 
     def as_merge(self) -> MergeConfig:

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from feedmill.compressions import estimate_mb
-from feedmill.config import Model
+from feedmill.core.reading.compressions import estimate_mb
+from feedmill.core.reading.cutting import Subset, SubsetReader
+from feedmill.core.settings import Model
+from feedmill.core.work.rejects import Reject, RejectError
 from feedmill.corpus.handlers.base import Handler
-from feedmill.corpus.indexed import BOUNDARY, LENGTH, START
+from feedmill.corpus.megatron.indexed import BOUNDARY, LENGTH, START
 from feedmill.corpus.plan import TokenizePlan
 from feedmill.corpus.readers import read_rows
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.corpus.tokenizer.engines import load_engines
-from feedmill.rejects import Reject, RejectError
-from feedmill.subsets import Subset, SubsetReader
 
 SAMPLED_SUBSETS = 4
 """Of each source."""

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice, product
 
-from feedmill import storage
+from feedmill.core import storage
+from feedmill.core.errors import FeedmillError
+from feedmill.core.publish.swapping import Staging
+from feedmill.core.work.receipts import Stage, Tally
+from feedmill.core.work.subsets import Done
 from feedmill.corpus.plan import TokenizePlan
-from feedmill.errors import FeedmillError
-from feedmill.planning import Done
-from feedmill.receipts import Stage, Tally
-from feedmill.swapping import Staging
 
 
 class _GivenUpError(Exception):

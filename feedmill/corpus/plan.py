@@ -4,9 +4,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-from feedmill import ownership, storage
-from feedmill.choosing import Chooser, Inputs, warn_of_repeats
-from feedmill.compressions import estimate_mb
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.publish import ownership
+from feedmill.core.reading.choosing import Chooser, Inputs, warn_of_repeats
+from feedmill.core.reading.compressions import estimate_mb
+from feedmill.core.reading.cutting import Subset, SubsetReader
+from feedmill.core.report.manifest import library_versions
+from feedmill.core.report.summaries import name_some
+from feedmill.core.storage import FileInfo
+from feedmill.core.work.receipts import Stage
+from feedmill.core.work.subsets import Plan, make_plan
+from feedmill.core.work.workers import Execution, Workload, choose_execution, usable_cores
 from feedmill.corpus.build import SubsetTokenizer
 from feedmill.corpus.chat.handler import Chats
 from feedmill.corpus.chat.messages import ChatReader
@@ -17,21 +26,13 @@ from feedmill.corpus.handlers.process_reward import ProcessRewards
 from feedmill.corpus.handlers.splitting import Splitting
 from feedmill.corpus.handlers.templated import Instructions, MessagePrompts, Preferences, Prompts
 from feedmill.corpus.handlers.templates import load_template
-from feedmill.corpus.parts import Part, PartMaker, pack_parts
+from feedmill.corpus.mixes.parts import Part, PartMaker, pack_parts
 from feedmill.corpus.readers import FORMATS, cut_file, read_rows
 from feedmill.corpus.readers.rows import Fields, Row
 from feedmill.corpus.sources import find_corpus
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import with_tokens
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
-from feedmill.errors import ConfigError
-from feedmill.inputs import name_some
-from feedmill.manifest import library_versions
-from feedmill.planning import Plan, make_plan
-from feedmill.receipts import Stage
-from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, SubsetReader
-from feedmill.workers import Execution, Workload, choose_execution, usable_cores
 
 STAGE_VERSION = 3
 """Raise it with any change that makes the same input and settings give other bytes."""

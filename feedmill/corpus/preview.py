@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from feedmill.config import Model
+from feedmill.core.settings import Model
+from feedmill.core.work.rejects import MALFORMED, Reject, RejectError
 from feedmill.corpus.config import TokenizeConfig
-from feedmill.corpus.display import Shown, show
 from feedmill.corpus.handlers.base import UNMAPPED, Handler
+from feedmill.corpus.megatron.display import Shown, show
 from feedmill.corpus.plan import HANDLERS, find_inputs, find_tokenizer, first_rows, settle_chat_data
 from feedmill.corpus.readers.rows import Record
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.corpus.tokenizer.engines import Reference, load_engines
-from feedmill.rejects import MALFORMED, Reject, RejectError
 
 
 class PreviewedRow(Model):

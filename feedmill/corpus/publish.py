@@ -3,24 +3,24 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from feedmill.core.errors import InputError
+from feedmill.core.hashing import key_of
+from feedmill.core.publish.outputs import report_basics
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.publish.swapping import Staging
+from feedmill.core.report.manifest import Counts, add_counts
+from feedmill.core.work.drop_limits import collect_within_limits
+from feedmill.core.work.rejects import REJECTS_ROLE, total_rows, write_rejects
+from feedmill.core.work.subsets import Done
 from feedmill.corpus.assemble import Assembly
 from feedmill.corpus.handlers.base import TOO_LONG, UNMAPPED
-from feedmill.corpus.index_caches import check_replacing
-from feedmill.corpus.indexed import counts_of
-from feedmill.corpus.part_pruning import part_hashes, prune_own_parts, published_parts
+from feedmill.corpus.megatron.index_caches import check_replacing
+from feedmill.corpus.megatron.indexed import counts_of
+from feedmill.corpus.mixes.pruning import part_hashes, prune_own_parts, published_parts
 from feedmill.corpus.plan import TokenizePlan
 from feedmill.corpus.report import TokenizeReport, TokenizerReport
 from feedmill.corpus.tokenizer.description import with_new_tokens
 from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
-from feedmill.drop_limits import collect_within_limits
-from feedmill.errors import InputError
-from feedmill.hashing import key_of
-from feedmill.manifest import Counts, add_counts
-from feedmill.outputs import report_basics
-from feedmill.planning import Done
-from feedmill.publishing import Publisher
-from feedmill.rejects import REJECTS_ROLE, total_rows, write_rejects
-from feedmill.swapping import Staging
 
 ENGINE_COUNTS = ("fast_texts", "routed_texts", "sampled_texts")
 

@@ -1,14 +1,13 @@
 """The reports of `tokenize` and `merge`, and their summaries."""
 
-from feedmill import storage
-from feedmill.config import Model
-from feedmill.corpus.blend import SourceReport
-from feedmill.corpus.indexed import DatasetSummary
-from feedmill.corpus.packing import PackingReport
-from feedmill.inputs import name_some
-from feedmill.manifest import Report
-from feedmill.outputs import PARTS_SUFFIX
-from feedmill.summaries import Chart, Summary, Table, count
+from feedmill.core import storage
+from feedmill.core.publish.outputs import PARTS_SUFFIX
+from feedmill.core.report.manifest import Report
+from feedmill.core.report.summaries import Chart, Summary, Table, count, name_some
+from feedmill.core.settings import Model
+from feedmill.corpus.megatron.indexed import DatasetSummary
+from feedmill.corpus.megatron.packing import PackingReport
+from feedmill.corpus.mixes.blend import SourceReport
 
 
 class TokenizerReport(Model):

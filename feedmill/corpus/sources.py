@@ -3,10 +3,10 @@
 import json
 from collections.abc import Collection
 
-from feedmill import storage
-from feedmill.choosing import Chooser, Inputs
-from feedmill.errors import InputError, NotReadyError, first_line
-from feedmill.storage import FileInfo
+from feedmill.core import storage
+from feedmill.core.errors import InputError, NotReadyError, first_line
+from feedmill.core.reading.choosing import Chooser, Inputs
+from feedmill.core.storage import FileInfo
 
 HUB_SCHEME = "hf://"
 

@@ -10,14 +10,14 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
-from feedmill import storage
-from feedmill.catalog import JOBS
 from feedmill.checkpoints.config import CheckpointConfig
-from feedmill.config import FileName, JobConfig, Settings, Text, Texts, nearest
-from feedmill.errors import ConfigError
-from feedmill.outputs import HIDDEN_FOLDER
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.publish.outputs import HIDDEN_FOLDER
+from feedmill.core.settings import FileName, JobConfig, Settings, Text, Texts, nearest
+from feedmill.core.yaml_text import load_yaml
+from feedmill.jobs import JOBS
 from feedmill.plans.placeholders import fill
-from feedmill.yaml_text import load_yaml
 
 CHOSEN_BY_THE_PLAN = ("output", "output_prefix", "output_path", "map_history", "parts_dir", "work_name")
 PARTS = "parts"

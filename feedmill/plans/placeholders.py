@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from feedmill.errors import ConfigError
+from feedmill.core.errors import ConfigError
 
 MOST_DAYS = 10_000
 FORMS = "{date}, {date-1}, {date:%Y/%m/%d}, {date-6..date} or {2026-01-31..date}"

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill.inputs import name_some
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
+from feedmill.core.report.summaries import name_some
 from feedmill.records.recipe import Column
 
 MISSING = ""

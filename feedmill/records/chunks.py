@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedmill.config import Model
-from feedmill.numeric import Array
-from feedmill.planning import Done
-from feedmill.receipts import Receipt, Stage, Tally
+from feedmill.core.arrays import Array
+from feedmill.core.settings import Model
+from feedmill.core.work.receipts import Receipt, Stage, Tally
+from feedmill.core.work.subsets import Done
 from feedmill.records.recipe import Recipe
 
 SUMMARY_ROLE = "chunks"

@@ -4,11 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from feedmill import storage
-from feedmill.config import NOT_IN_KEY, Text, Texts
-from feedmill.outputs import Output
+from feedmill.core import storage
+from feedmill.core.publish.outputs import Output
+from feedmill.core.settings import NOT_IN_KEY, Text, Texts
+from feedmill.core.work.rejects import RowJobConfig
 from feedmill.records.recipe import SHIPPED
-from feedmill.rejects import RowJobConfig
 
 OUTPUT_NAME = "records"
 MAP_FILE = "feature_map.parquet"

@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from feedmill import limits
-from feedmill.csv_files import (
+from feedmill.core import limits
+from feedmill.core.errors import InputError
+from feedmill.core.reading.csv_files import (
     DELIMITERS,
     JOINT,
     QuoteTracker,
@@ -22,13 +23,12 @@ from feedmill.csv_files import (
     refuse_late_header,
     split_delimiter_line,
 )
-from feedmill.errors import InputError
+from feedmill.core.reading.cutting import Subset, SubsetReader, line_in_file, read_head
+from feedmill.core.storage import FileInfo
+from feedmill.core.work.rejects import MALFORMED, NOT_UTF8, Reject
 from feedmill.records.recipe import Recipe
 from feedmill.records.splitting import choose_runs, split_columns
 from feedmill.records.tables import Chunk, column_layout, find_columns, partition_of
-from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
-from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, SubsetReader, line_in_file, read_head
 
 CHUNK_BYTES = 21_400_000  # a third of a default subset
 LOOKED_AT_ROWS = 20

@@ -6,13 +6,13 @@ import re
 from itertools import islice
 from typing import Any
 
-from feedmill import storage
-from feedmill.errors import InputError
+from feedmill.core import storage
+from feedmill.core.errors import InputError
+from feedmill.core.reading.cutting import decompressed, is_parquet, open_parquet
 from feedmill.records.cells import NUMBER
 from feedmill.records.csv_tables import first_rows, parse_rows
 from feedmill.records.parquet_tables import as_text
 from feedmill.records.tables import folder_values
-from feedmill.subsets import decompressed, is_parquet, open_parquet
 
 SAMPLE_ROWS = 10_000
 USUAL_MARKERS = {"NA", "N/A", "NaN", "nan", "NULL", "null", "None", "?", "\\N"}

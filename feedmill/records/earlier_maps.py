@@ -8,14 +8,14 @@ import hashlib
 
 import pyarrow as pa
 
-from feedmill import storage
-from feedmill.errors import ConfigError, InputError, NotReadyError
-from feedmill.hashing import hash_blocks
-from feedmill.memos import read_memo, write_memo
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, InputError, NotReadyError
+from feedmill.core.hashing import hash_blocks
+from feedmill.core.report.summaries import count
+from feedmill.core.storage.checked_json import read_checked, write_checked
 from feedmill.records.config import MAP_FILE, RecordsConfig, output_at
 from feedmill.records.feature_map import NO_ID, FeatureMap, Stamp, locate, places_in
 from feedmill.records.recipe import Recipe
-from feedmill.summaries import count
 
 
 def _stamp_uri(folder: str) -> str:
@@ -23,8 +23,8 @@ def _stamp_uri(folder: str) -> str:
 
 
 def keep_stamp(folder: str, stamp: Stamp) -> None:
-    if read_memo(_stamp_uri(folder), Stamp) != stamp:
-        write_memo(_stamp_uri(folder), stamp)
+    if read_checked(_stamp_uri(folder), Stamp) != stamp:
+        write_checked(_stamp_uri(folder), stamp)
 
 
 def drop_stamp(folder: str) -> None:
@@ -103,7 +103,7 @@ def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
             values = sum(slot["values"] for slot in manifest.model_dump()["feature_map"]["slots"])
             raise _set_back(maps, output.manifest_uri, values, listed.sha256 or "")
     for folder in filter(None, [config.map_history, output.folder if maps else None]):
-        if (stamp := read_memo(_stamp_uri(folder), Stamp)) not in stamps.values():
+        if (stamp := read_checked(_stamp_uri(folder), Stamp)) not in stamps.values():
             stamps[_stamp_uri(folder)] = stamp
     for witness, stamp in stamps.items():
         if stamp and not (newest and newest.has_grown_from(stamp)):
@@ -113,6 +113,6 @@ def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
 
 def refuse_renumbering(config: RecordsConfig, fitted: FeatureMap) -> None:
     """An output that has lost its map and its manifest may be made again, if every id comes out as it was."""
-    stamp = read_memo(uri := _stamp_uri(config.target.folder), Stamp) if config.map_mode != "fit" else None
+    stamp = read_checked(uri := _stamp_uri(config.target.folder), Stamp) if config.map_mode != "fit" else None
     if stamp and not fitted.has_grown_from(stamp):
         raise _set_back({}, uri, sum(stamp.entries.values()), stamp.sha256)

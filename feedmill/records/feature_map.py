@@ -16,13 +16,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from feedmill import storage
-from feedmill.config import Model
-from feedmill.errors import InputError
-from feedmill.hashing import content_hasher
-from feedmill.latest import follow_latest
-from feedmill.manifest import FORMAT_VERSION, parse_stored
-from feedmill.numeric import Array
+from feedmill.core import storage
+from feedmill.core.arrays import Array
+from feedmill.core.errors import InputError
+from feedmill.core.hashing import content_hasher
+from feedmill.core.publish.latest import follow_latest
+from feedmill.core.report.manifest import FORMAT_VERSION, parse_stored
+from feedmill.core.settings import Model
 from feedmill.records.cells import MISSING
 from feedmill.records.config import MAP_FILE
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from feedmill import storage
-from feedmill.errors import InputError, NotReadyError, import_extra
-from feedmill.latest import follow_latest
+from feedmill.core import storage
+from feedmill.core.errors import InputError, NotReadyError, import_extra
+from feedmill.core.publish.latest import follow_latest
 from feedmill.records.config import output_at
 from feedmill.records.reading import read_payloads
 from feedmill.records.recipe import LABEL

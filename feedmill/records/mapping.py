@@ -13,12 +13,13 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from feedmill import locks, progress, storage
-from feedmill.errors import InputError
-from feedmill.hashing import content_hasher, hash_blocks
-from feedmill.numeric import Array
-from feedmill.outputs import HIDDEN_FOLDER
-from feedmill.receipts import Receipt, Stage, Tally
+from feedmill.core import progress, storage
+from feedmill.core.arrays import Array
+from feedmill.core.errors import InputError
+from feedmill.core.hashing import content_hasher, hash_blocks
+from feedmill.core.publish.outputs import HIDDEN_FOLDER
+from feedmill.core.storage import locks
+from feedmill.core.work.receipts import Receipt, Stage, Tally
 from feedmill.records import numbering
 from feedmill.records.chunks import StoredChunk, pack_arrays
 from feedmill.records.config import MAP_FILE, RecordsConfig

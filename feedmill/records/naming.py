@@ -3,8 +3,8 @@
 import os
 from itertools import pairwise
 
-from feedmill import storage
-from feedmill.compressions import without_compression
+from feedmill.core import storage
+from feedmill.core.reading.compressions import without_compression
 from feedmill.records.config import SUFFIX
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill import progress
-from feedmill.errors import ConfigError, InputError
-from feedmill.numeric import Array
+from feedmill.core import progress
+from feedmill.core.arrays import Array
+from feedmill.core.errors import ConfigError, InputError
 from feedmill.records.cells import MISSING
 from feedmill.records.chunks import StoredChunk
 from feedmill.records.feature_map import ENTRIES, NO_ID, FeatureMap, Layout, Slot, hash_into, places_in

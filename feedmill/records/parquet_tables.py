@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill import progress
-from feedmill.errors import InputError
+from feedmill.core import progress
+from feedmill.core.errors import InputError
+from feedmill.core.reading.cutting import Subset, SubsetReader, cut_parquet, open_parquet
+from feedmill.core.storage import FileInfo
 from feedmill.records.recipe import Recipe
 from feedmill.records.tables import Chunk, column_layout, find_columns
-from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, SubsetReader, cut_parquet, open_parquet
 
 PARQUET_CHUNK_ROWS = 2**16
 

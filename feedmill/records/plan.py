@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from feedmill import storage
-from feedmill.choosing import Chooser, Inputs, warn_of_repeats
-from feedmill.compressions import estimate_mb
-from feedmill.drop_limits import by_file, find_excess
-from feedmill.errors import ConfigError, InputError
-from feedmill.hashing import key_of
-from feedmill.inputs import name_some
-from feedmill.manifest import Rows
-from feedmill.ownership import own_paths
-from feedmill.planning import Done, Plan, make_plan
-from feedmill.receipts import Stage
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, InputError
+from feedmill.core.hashing import key_of
+from feedmill.core.publish.ownership import own_paths
+from feedmill.core.reading.choosing import Chooser, Inputs, warn_of_repeats
+from feedmill.core.reading.compressions import estimate_mb
+from feedmill.core.reading.cutting import Subset, is_parquet
+from feedmill.core.report.manifest import Rows
+from feedmill.core.report.summaries import name_some
+from feedmill.core.storage import FileInfo
+from feedmill.core.work.drop_limits import by_file, find_excess
+from feedmill.core.work.receipts import Stage
+from feedmill.core.work.rejects import total_rows
+from feedmill.core.work.subsets import Done, Plan, make_plan
+from feedmill.core.work.workers import Execution, Workload, choose_execution
 from feedmill.records.chunks import StoredChunk, stored_chunks
 from feedmill.records.config import MAP_FILE, SPLITS, SUFFIX, RecordsConfig
 from feedmill.records.csv_tables import cut_rows
@@ -25,10 +29,6 @@ from feedmill.records.recipe import LABEL, Recipe, load_recipe
 from feedmill.records.scan import SubsetScanner
 from feedmill.records.shards import Format, WriteUnit, cut_into, plan_units
 from feedmill.records.slips import check_separators, refuse_leak, refuse_missing_labels
-from feedmill.rejects import total_rows
-from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, is_parquet
-from feedmill.workers import Execution, Workload, choose_execution
 
 STAGE_VERSION = 4
 """Raise it with any change that makes the same input and settings give other bytes."""

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from feedmill.drop_limits import by_file
-from feedmill.hashing import key_of
-from feedmill.manifest import Counts, SubsetCounts, add_counts
-from feedmill.outputs import report_basics
-from feedmill.publishing import NewFile, Publisher
+from feedmill.core.hashing import key_of
+from feedmill.core.publish.outputs import report_basics
+from feedmill.core.publish.publisher import NewFile, Publisher
+from feedmill.core.report.manifest import Counts, SubsetCounts, add_counts
+from feedmill.core.storage import Write
+from feedmill.core.work.drop_limits import by_file
+from feedmill.core.work.rejects import Reject, total_rows, write_reject, write_rejects
 from feedmill.records.config import MAP_FILE
 from feedmill.records.earlier_maps import drop_stamp, keep_stamp
 from feedmill.records.mapping import DATA_ROLE
 from feedmill.records.plan import LEFT_OVER, ScanPlan, WritePlan
 from feedmill.records.report import Feature, MapReport, RecordFile, RecordsReport, SlotReport
 from feedmill.records.shards import Written, feature_widths
-from feedmill.rejects import Reject, total_rows, write_reject, write_rejects
-from feedmill.storage import Write
 
 
 def _left_over_lines(plan: WritePlan) -> Iterator[tuple[str, int]]:

@@ -10,10 +10,10 @@ from typing import Any, BinaryIO, cast
 
 import google_crc32c
 
-from feedmill import storage
-from feedmill.config import Model
-from feedmill.errors import InputError, MissingFileError
-from feedmill.limits import MOST_TFRECORD_BYTES
+from feedmill.core import storage
+from feedmill.core.errors import InputError, MissingFileError
+from feedmill.core.limits import MOST_TFRECORD_BYTES
+from feedmill.core.settings import Model
 from feedmill.records.wire import FOOTER, HEADER, mask_crc
 
 SHOWN_VALUES = 32

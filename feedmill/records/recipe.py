@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, FiniteFloat, ValidationError, model_validator
 
-from feedmill import storage
-from feedmill.config import Model, describe_invalid, nearest
-from feedmill.errors import ConfigError
-from feedmill.yaml_text import load_yaml
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.settings import Model, describe_invalid, nearest
+from feedmill.core.yaml_text import load_yaml
 
 SHIPPED = ("census", "criteo-dlrm", "criteo-widedeep")
 DENSE, LABEL, SPARSE = "dense_feature", "label", "sparse_feature"

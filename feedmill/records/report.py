@@ -1,13 +1,12 @@
 """The report of `records`, and its summary."""
 
-from feedmill import storage
-from feedmill.config import Model
-from feedmill.inputs import name_some
-from feedmill.manifest import Report, SubsetCounts
+from feedmill.core import storage
+from feedmill.core.report.manifest import Report, SubsetCounts
+from feedmill.core.report.summaries import Bar, Chart, Summary, count, name_some
+from feedmill.core.settings import Model
 from feedmill.records.config import MAP_FILE, SPLITS
 from feedmill.records.feature_map import Stamp
 from feedmill.records.mapping import Mode
-from feedmill.summaries import Bar, Chart, Summary, count
 
 
 class Feature(Model):

@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill.numeric import Array
-from feedmill.receipts import Tally, WorkFiles
+from feedmill.core.arrays import Array
+from feedmill.core.reading.cutting import SubsetReader
+from feedmill.core.work.receipts import Tally, WorkFiles
+from feedmill.core.work.rejects import EMPTY_ROW, MALFORMED, Reject, RejectLog
+from feedmill.core.work.workers import map_in_order
 from feedmill.records.cells import PADDING, Converted, convert
 from feedmill.records.chunks import SUMMARY_ROLE, ChunkSummary, pack_arrays, pack_tables
 from feedmill.records.csv_tables import csv_chunks
 from feedmill.records.parquet_tables import parquet_chunks
 from feedmill.records.recipe import Recipe
 from feedmill.records.tables import Chunk
-from feedmill.rejects import EMPTY_ROW, MALFORMED, Reject, RejectLog
-from feedmill.subsets import SubsetReader
-from feedmill.workers import map_in_order
 
 REPEATED_HEADER = Reject(MALFORMED, "this row repeats the header")
 

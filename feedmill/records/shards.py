@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from feedmill import storage
-from feedmill.numeric import Array
-from feedmill.receipts import Receipt, Stage, Tally
+from feedmill.core import storage
+from feedmill.core.arrays import Array
+from feedmill.core.work.receipts import Receipt, Stage, Tally
+from feedmill.core.work.workers import map_in_order
 from feedmill.records.chunks import StoredChunk, unpack_arrays
 from feedmill.records.feature_map import Layout
 from feedmill.records.mapping import DATA_ROLE
 from feedmill.records.recipe import Recipe
 from feedmill.records.wire import encode_records
-from feedmill.workers import map_in_order
 
 BATCH_VALUES = 2**20
 GZIP_LEVEL = 1

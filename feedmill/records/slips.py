@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable
 
 import pyarrow.compute as pc
 
-from feedmill.errors import InputError
-from feedmill.planning import Done
+from feedmill.core.errors import InputError
+from feedmill.core.reading.cutting import Subset
+from feedmill.core.work.subsets import Done
 from feedmill.records.chunks import StoredChunk
 from feedmill.records.recipe import Recipe
-from feedmill.subsets import Subset
 
 LIKELY_SEPARATORS = ",;|^\t "
 

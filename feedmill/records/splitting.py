@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
 
 SEARCHED_AT_ONCE_BYTES = 2**20  # fits the CPU's cache
 SAMPLE_BYTES = 2**18

@@ -9,10 +9,10 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
-from feedmill.errors import InputError
-from feedmill.inputs import name_some
+from feedmill.core.errors import InputError
+from feedmill.core.report.summaries import name_some
+from feedmill.core.work.rejects import Reject
 from feedmill.records.recipe import Recipe
-from feedmill.rejects import Reject
 
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 

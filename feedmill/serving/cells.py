@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill.rendering import RENDERED, Column, as_json, decimals, joined
+from feedmill.profiling.text_columns import RENDERED, Column, as_json, decimals, joined
 from feedmill.serving.events import Events, with_values
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedmill import progress, storage
-from feedmill.numeric import Array
-from feedmill.rendering import batches
+from feedmill.core import progress, storage
+from feedmill.core.arrays import Array
+from feedmill.profiling.text_columns import batches
 
 
 def write_chunks(chunks: Iterable[Any], write: storage.Write) -> None:

@@ -2,10 +2,10 @@
 
 from typing import Self
 
-from feedmill import storage
-from feedmill.config import Text, Texts
-from feedmill.outputs import Output
-from feedmill.profile_config import ProfileJobConfig
+from feedmill.core import storage
+from feedmill.core.publish.outputs import Output
+from feedmill.core.settings import Text, Texts
+from feedmill.profiling.config import ProfileJobConfig
 
 
 class ServingConfig(ProfileJobConfig):

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedmill import storage
-from feedmill.bundles import BundleReader
-from feedmill.errors import InputError, NotReadyError
-from feedmill.receipts import WorkFiles
+from feedmill.core import storage
+from feedmill.core.errors import InputError, NotReadyError
+from feedmill.core.work.bundles import BundleReader
+from feedmill.core.work.receipts import WorkFiles
 from feedmill.serving.folders import WAL_SUFFIX
 from feedmill.serving.payloads import Parse, parse_json, parse_message
 

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedmill import storage
-from feedmill.manifest import Counts
+from feedmill.core import storage
+from feedmill.core.report.manifest import Counts
 from feedmill.serving.events import Events, with_values
 
 _STORED = ("pid", "tid", "seq", "items", "attributes")

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
+from feedmill.profiling.traces import by_track
 from feedmill.serving.chunks import Chunks
 from feedmill.serving.ids import ids_in, unify_ids
 from feedmill.serving.links import resolve_links
 from feedmill.serving.load import ProfileFacts
 from feedmill.serving.vocabulary import FORWARD, NAMING_A_REQUEST
-from feedmill.traces import by_track
 
 LEAST_PAUSE_NS = 10 * 10**9
 """No server restarts faster, and a request that is handed on arrives sooner."""

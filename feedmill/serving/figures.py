@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from feedmill.config import Model
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
+from feedmill.core.settings import Model
+from feedmill.profiling.traces import by_track
 from feedmill.serving.events import Events
 from feedmill.serving.kvcache import USAGE, CacheSamples
 from feedmill.serving.requests import NEVER, Requests
 from feedmill.serving.steps import batch_sizes, scheduling_rows
-from feedmill.traces import by_track
 
 SLOWEST_REQUESTS, LONGEST_SPANS = 10, 30
 

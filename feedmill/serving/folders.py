@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 
-from feedmill import storage
-from feedmill.bundles import Bundle
-from feedmill.errors import InputError
-from feedmill.inputs import walk
-from feedmill.storage import FileInfo
+from feedmill.core import storage
+from feedmill.core.errors import InputError
+from feedmill.core.reading.listing import walk
+from feedmill.core.storage import FileInfo
+from feedmill.core.work.bundles import Bundle
 
 DATABASE, MSPROF_DATABASE, WAL_SUFFIX = "profile.db", "msproftx.db", "-wal"
 

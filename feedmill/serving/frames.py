@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from feedmill.errors import InputError
-from feedmill.inputs import name_some
+from feedmill.core.errors import InputError
+from feedmill.core.report.summaries import name_some
 from feedmill.serving.ids import split_at_commas, unify_ids
 from feedmill.serving.vocabulary import NAMING_A_REQUEST
 

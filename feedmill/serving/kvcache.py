@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill.numeric import Array
-from feedmill.rendering import batches, write_csv
+from feedmill.core.arrays import Array
+from feedmill.core.storage import Write
+from feedmill.profiling.text_columns import batches, write_csv
+from feedmill.profiling.traces import by_track
 from feedmill.serving.cells import dates
 from feedmill.serving.events import Events, with_values
 from feedmill.serving.vocabulary import CACHE_HIT, KV_DOMAINS
-from feedmill.storage import Write
-from feedmill.traces import by_track
 
 USAGE = "kvcache_usage_rate"
 _MINDIE_GROWTH = ("Allocate", "AppendSlot")

@@ -10,19 +10,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill import progress
-from feedmill.ascend_clocks import LATEST_NS
-from feedmill.bundles import BundleReader
-from feedmill.config import Model
-from feedmill.errors import InputError, StorageError
-from feedmill.manifest import Rows, add_counts
-from feedmill.receipts import Tally, WorkFiles
+from feedmill.core import progress
+from feedmill.core.errors import InputError, StorageError
+from feedmill.core.report.manifest import Rows, add_counts
+from feedmill.core.report.summaries import count
+from feedmill.core.settings import Model
+from feedmill.core.work.bundles import BundleReader
+from feedmill.core.work.receipts import Tally, WorkFiles
+from feedmill.profiling.clocks import LATEST_NS
 from feedmill.serving import msprof
 from feedmill.serving.chunks import write_chunks
 from feedmill.serving.databases import RawRows, open_database
 from feedmill.serving.folders import DATABASE, MSPROF_DATABASE, is_msprof, trace_names
 from feedmill.serving.payloads import LOGICAL_PID, LOGICAL_TIMES, Codes, as_text, to_columns
-from feedmill.summaries import count
 
 FACTS_ROLE, EVENTS_ROLE, TRACES_ROLE = "facts", "events", "traces"
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import orjson
 
-from feedmill.ascend_clocks import LATEST_NS, SECOND_NS, InfoFile, to_ns
-from feedmill.bundles import BundleReader
-from feedmill.errors import InputError
+from feedmill.core.errors import InputError
+from feedmill.core.storage import Write
+from feedmill.core.work.bundles import BundleReader
+from feedmill.profiling.clocks import LATEST_NS, SECOND_NS, InfoFile, to_ns
 from feedmill.serving.databases import CHUNK_ROWS, LAYOUTS, Database, RawRows
 from feedmill.serving.folders import trace_names
 from feedmill.serving.payloads import parse_message
-from feedmill.storage import Write
 
 TABLE = "MsprofTxEx"
 

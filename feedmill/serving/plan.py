@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from feedmill import storage
-from feedmill.bundles import BundlePlan
-from feedmill.errors import ConfigError
-from feedmill.latest import awaits_first_night, follow_latest
-from feedmill.outputs import Output
-from feedmill.receipts import Stage
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.publish.latest import awaits_first_night, follow_latest
+from feedmill.core.publish.outputs import Output
+from feedmill.core.work.bundles import BundlePlan
+from feedmill.core.work.receipts import Stage
+from feedmill.core.work.workers import Execution, Workload, choose_execution
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.figures import Figures
 from feedmill.serving.folders import find_profiles
 from feedmill.serving.report import ServingReport
-from feedmill.workers import Execution, Workload, choose_execution
 
 STAGE_VERSION = 2
 """Raise it with any change that makes the same input and settings give other bytes."""

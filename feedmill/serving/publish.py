@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from feedmill import progress
-from feedmill.bundles import DoneBundle
-from feedmill.errors import InputError
-from feedmill.hashing import key_of
-from feedmill.inputs import name_some
-from feedmill.manifest import Counts, Rows
-from feedmill.outputs import report_basics
-from feedmill.publishing import NewFile, Publisher
-from feedmill.receipts import Receipt
+from feedmill.core import progress
+from feedmill.core.errors import InputError
+from feedmill.core.hashing import key_of
+from feedmill.core.publish.outputs import report_basics
+from feedmill.core.publish.publisher import NewFile, Publisher
+from feedmill.core.report.manifest import Counts, Rows
+from feedmill.core.report.summaries import count, name_some
+from feedmill.core.storage import Write
+from feedmill.core.work.bundles import DoneBundle
+from feedmill.core.work.receipts import Receipt
 from feedmill.serving.databases import DAMAGED_WAL
 from feedmill.serving.event_table import write_events
 from feedmill.serving.events import Events, Profile
@@ -25,8 +26,6 @@ from feedmill.serving.report import ServingReport, find_slowdowns
 from feedmill.serving.requests import Requests, measure_requests, write_id_map, write_requests
 from feedmill.serving.steps import write_batches, write_forwards
 from feedmill.serving.timeline import chosen_requests, write_timeline
-from feedmill.storage import Write
-from feedmill.summaries import count
 
 TRACE = "chrome_tracing.json"
 

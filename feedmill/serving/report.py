@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from feedmill.config import Model
-from feedmill.manifest import Report
+from feedmill.core.report.manifest import Report
+from feedmill.core.report.summaries import Bar, Chart, Summary, Table, count, duration
+from feedmill.core.settings import Model
 from feedmill.serving.figures import Figures, SlowRequest
-from feedmill.summaries import Bar, Chart, Summary, Table, count, duration
 
 LATENCIES = {
     "first_token": "Time to first token",

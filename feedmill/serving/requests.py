@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from feedmill.errors import InputError
-from feedmill.numeric import Array
-from feedmill.rendering import batches, write_csv
+from feedmill.core.arrays import Array
+from feedmill.core.errors import InputError
+from feedmill.core.storage import Write
+from feedmill.profiling.text_columns import batches, write_csv
 from feedmill.serving import vocabulary as names
 from feedmill.serving.cells import dates, milliseconds
 from feedmill.serving.events import Events
-from feedmill.storage import Write
 
 NEVER = -1
 

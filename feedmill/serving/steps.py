@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill.numeric import Array
-from feedmill.rendering import batches, write_csv
+from feedmill.core.arrays import Array
+from feedmill.core.storage import Write
+from feedmill.profiling.text_columns import batches, write_csv
+from feedmill.profiling.traces import by_track
 from feedmill.serving import vocabulary as names
 from feedmill.serving.cells import BatchLists, dates, milliseconds
 from feedmill.serving.events import Events
 from feedmill.serving.kvcache import CacheSamples
-from feedmill.storage import Write
-from feedmill.traces import by_track
 
 Columns = dict[str, Any]
 

@@ -9,17 +9,17 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedmill import traces
-from feedmill.config import nearest
-from feedmill.errors import ConfigError
-from feedmill.numeric import Array
-from feedmill.rendering import batches, joined
+from feedmill.core.arrays import Array
+from feedmill.core.errors import ConfigError
+from feedmill.core.settings import nearest
+from feedmill.core.storage import Write
+from feedmill.profiling import traces
+from feedmill.profiling.text_columns import batches, joined
 from feedmill.serving.cells import BatchLists, after_a_field
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.events import Events
 from feedmill.serving.kvcache import CacheSamples
 from feedmill.serving.vocabulary import KV_DOMAINS
-from feedmill.storage import Write
 
 FIRST_SPARE_PID = 2**22 + 1
 """Linux gives none this high."""

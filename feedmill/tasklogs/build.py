@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from feedmill import storage
-from feedmill.bundles import BundleReader
-from feedmill.errors import InputError
-from feedmill.manifest import Rows, add_counts
-from feedmill.receipts import Tally, WorkFiles
+from feedmill.core import storage
+from feedmill.core.errors import InputError
+from feedmill.core.report.manifest import Rows, add_counts
+from feedmill.core.work.bundles import BundleReader
+from feedmill.core.work.receipts import Tally, WorkFiles
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.database import write_database
 from feedmill.tasklogs.device import read_platform

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from feedmill.config import as_list
-from feedmill.outputs import Output
-from feedmill.profile_config import ProfileJobConfig
+from feedmill.core.publish.outputs import Output
+from feedmill.core.settings import as_list
+from feedmill.profiling.config import ProfileJobConfig
 
 
 class TasklogsConfig(ProfileJobConfig):

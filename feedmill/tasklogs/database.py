@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from feedmill import progress
-from feedmill.manifest import Counts
-from feedmill.numeric import Array
-from feedmill.rendering import batches
+from feedmill.core import progress
+from feedmill.core.arrays import Array
+from feedmill.core.report.manifest import Counts
+from feedmill.profiling.text_columns import batches
 from feedmill.tasklogs import platforms
 from feedmill.tasklogs.pairing import Log, Matched
 from feedmill.tasklogs.slices import Columns, join_columns

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedmill.bundles import BundleReader
-from feedmill.config import Model
-from feedmill.errors import InputError
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
+from feedmill.core.errors import InputError
+from feedmill.core.settings import Model
+from feedmill.core.work.bundles import BundleReader
 from feedmill.tasklogs import platforms
 from feedmill.tasklogs.device import Device
 from feedmill.tasklogs.folders import SLICES, slices_of

@@ -6,11 +6,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from feedmill.ascend_clocks import LATEST_NS, SECOND_NS, InfoFile, to_ns
-from feedmill.bundles import BundleReader
-from feedmill.errors import InputError
-from feedmill.numeric import Array
-from feedmill.rendering import batches
+from feedmill.core.arrays import Array
+from feedmill.core.errors import InputError
+from feedmill.core.work.bundles import BundleReader
+from feedmill.profiling.clocks import LATEST_NS, SECOND_NS, InfoFile, to_ns
+from feedmill.profiling.text_columns import batches
 from feedmill.tasklogs.folders import info_file
 from feedmill.tasklogs.platforms import PLATFORMS, Platform
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from feedmill.config import Model
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
+from feedmill.core.settings import Model
+from feedmill.profiling.traces import by_track
 from feedmill.tasklogs.decoding import Counts
 from feedmill.tasklogs.lines import name_kernels
 from feedmill.tasklogs.pairing import Log
 from feedmill.tasklogs.platforms import TASK, WAITING_TYPES
-from feedmill.traces import by_track
 
 MOST_OPEN_TASKS_NAMED = 20
 

@@ -4,11 +4,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from feedmill import storage
-from feedmill.bundles import Bundle
-from feedmill.errors import InputError
-from feedmill.inputs import walk
-from feedmill.storage import FileInfo
+from feedmill.core import storage
+from feedmill.core.errors import InputError
+from feedmill.core.reading.listing import walk
+from feedmill.core.storage import FileInfo
+from feedmill.core.work.bundles import Bundle
 
 SLICES = r"data/stars_soc\.data\.\d+"
 HOST_FOLDER = "host/data"

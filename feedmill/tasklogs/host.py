@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from feedmill.bundles import BundleReader
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
+from feedmill.core.work.bundles import BundleReader
 from feedmill.tasklogs.device import Device
 from feedmill.tasklogs.folders import HOST_FOLDER, slices_of
 from feedmill.tasklogs.slices import Columns, GrowingColumns, RecordReader, runs_of

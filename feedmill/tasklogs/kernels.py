@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from feedmill.config import Model
-from feedmill.numeric import Array
-from feedmill.rendering import decimals, write_csv
-from feedmill.storage import Write
+from feedmill.core.arrays import Array
+from feedmill.core.settings import Model
+from feedmill.core.storage import Write
+from feedmill.profiling.text_columns import decimals, write_csv
+from feedmill.profiling.traces import by_track
 from feedmill.tasklogs.lines import Lines
-from feedmill.traces import by_track
 
 TIMES = ("mean", "min", "p50", "p90", "p99", "max")
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedmill import progress
-from feedmill.numeric import Array
-from feedmill.rendering import batches, decimals, write_csv
-from feedmill.storage import Write
+from feedmill.core import progress
+from feedmill.core.arrays import Array
+from feedmill.core.storage import Write
+from feedmill.profiling.text_columns import batches, decimals, write_csv
 from feedmill.tasklogs.host import NO_NAME
 from feedmill.tasklogs.pairing import Log
 from feedmill.tasklogs.platforms import SUBTASK, SUBTASK_TYPES, TASK

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedmill.bundles import BundleReader
-from feedmill.numeric import Array
-from feedmill.rendering import batches
+from feedmill.core.arrays import Array
+from feedmill.core.work.bundles import BundleReader
+from feedmill.profiling.text_columns import batches
 from feedmill.tasklogs.decoding import Counts, decode
 from feedmill.tasklogs.device import Device, read_device
 from feedmill.tasklogs.host import Host, read_host

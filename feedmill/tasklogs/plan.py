@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from feedmill import storage
-from feedmill.bundles import BundlePlan
-from feedmill.receipts import Stage
+from feedmill.core import storage
+from feedmill.core.work.bundles import BundlePlan
+from feedmill.core.work.receipts import Stage
+from feedmill.core.work.workers import Execution, Workload, choose_execution
 from feedmill.tasklogs.build import DeviceMatcher
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.folders import find_devices
-from feedmill.workers import Execution, Workload, choose_execution
 
 STAGE_VERSION = 2
 """Raise it with any change that makes the same input and settings give other bytes."""

@@ -5,16 +5,15 @@ from functools import partial
 
 import pyarrow as pa
 
-from feedmill import traces
-from feedmill.bundles import DoneBundle
-from feedmill.errors import InputError
-from feedmill.inputs import name_some
-from feedmill.manifest import Rows
-from feedmill.outputs import report_basics
-from feedmill.publishing import NewFile, Publisher
-from feedmill.rendering import decimals, write_csv
-from feedmill.storage import Write
-from feedmill.summaries import count
+from feedmill.core.errors import InputError
+from feedmill.core.publish.outputs import report_basics
+from feedmill.core.publish.publisher import NewFile, Publisher
+from feedmill.core.report.manifest import Rows
+from feedmill.core.report.summaries import count, name_some
+from feedmill.core.storage import Write
+from feedmill.core.work.bundles import DoneBundle
+from feedmill.profiling import traces
+from feedmill.profiling.text_columns import decimals, write_csv
 from feedmill.tasklogs import build, kernels
 from feedmill.tasklogs.database import PAIRED, UNMATCHED
 from feedmill.tasklogs.facts import DeviceFacts

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from feedmill.manifest import Report
-from feedmill.summaries import Bar, Chart, Summary, Table, count, duration
+from feedmill.core.report.manifest import Report
+from feedmill.core.report.summaries import Bar, Chart, Summary, Table, count, duration
 from feedmill.tasklogs.facts import DeviceFacts, OpenTask
 from feedmill.tasklogs.kernels import Kernel
 from feedmill.tasklogs.lines import title_of

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from feedmill.bundles import BundleReader
-from feedmill.numeric import Array
+from feedmill.core.arrays import Array
+from feedmill.core.work.bundles import BundleReader
 
 Columns = dict[str, Array]
 

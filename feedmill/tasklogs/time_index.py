@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from feedmill.numeric import Array
-from feedmill.rendering import batches
+from feedmill.core.arrays import Array
+from feedmill.profiling.text_columns import batches
 
 HALF = np.uint64(32)
 

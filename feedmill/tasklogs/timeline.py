@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedmill import progress, traces
-from feedmill.numeric import Array
-from feedmill.rendering import batches
-from feedmill.storage import Write
+from feedmill.core import progress
+from feedmill.core.arrays import Array
+from feedmill.core.storage import Write
+from feedmill.profiling import traces
+from feedmill.profiling.text_columns import batches
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.lines import Lines, title_of
 from feedmill.tasklogs.pairing import Log

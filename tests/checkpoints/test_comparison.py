@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from feedmill.checkpoints import open_checkpoint
-from feedmill.errors import ConfigError
+from feedmill.core.errors import ConfigError
 from support import cli
 from support.checkpoints import codes, diff, table_files, write_table
 from support.files import put
@@ -130,7 +130,7 @@ def test_drift_is_reported_and_gets_no_verdict(previous):
 
 
 def test_s3_is_read_once_from_start_to_end(bucket, monkeypatch):
-    from feedmill.storage.s3 import S3Reader
+    from feedmill.core.storage.s3 import S3Reader
 
     keys = np.random.default_rng(0).permutation(30_000).tolist()
     write_table(f"{bucket}/test/t", keys), write_table(f"{bucket}/golden/t", sorted(keys))

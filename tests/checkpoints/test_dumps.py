@@ -10,7 +10,7 @@ import pytest
 
 from feedmill.checkpoints import open_checkpoint
 from feedmill.checkpoints.health import TableCheck
-from feedmill.errors import ConfigError
+from feedmill.core.errors import ConfigError
 from support import cli
 from support.checkpoints import codes, diff, int64, write_table
 from support.files import put

@@ -6,9 +6,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from feedmill import storage
 from feedmill.checkpoints import readiness
 from feedmill.checkpoints.tables import Table
+from feedmill.core import storage
 from support import cli, settle
 from support.checkpoints import codes, table_files, write_table
 from support.files import put

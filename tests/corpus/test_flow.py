@@ -11,10 +11,10 @@ import httpx
 import psutil
 import pytest
 
-from feedmill import storage
-from feedmill.errors import TransientStorageError
-from feedmill.outputs import Output
-from feedmill.publishing import Publisher
+from feedmill.core import storage
+from feedmill.core.errors import TransientStorageError
+from feedmill.core.publish.outputs import Output
+from feedmill.core.publish.publisher import Publisher
 from support import FEEDMILL, cli, free_port, wait_for
 from support.corpus import GPT2, dataset_files, folder_of, read_texts, some_texts
 from support.files import jsonl, put
@@ -59,7 +59,7 @@ def test_subsets_that_were_joined_early_give_the_same_files_and_are_not_copied_a
     assert dataset_files() == dataset_files("alone")
     assert cli("verify", "out/c").status == 0
     assert not Path("out/.feedmill/c/early").exists()
-    monkeypatch.setattr("feedmill.manifest.OutputFile.has_its_hash", None)
+    monkeypatch.setattr("feedmill.core.report.manifest.OutputFile.has_its_hash", None)
     assert cli(*words("subset_mb=0.0005", "workers=2", *more)).status == 0, "a rerun reads no published file"
 
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from feedmill import storage
+from feedmill.core import storage
+from feedmill.core.errors import NotReadyError
 from feedmill.corpus.build import SubsetTokenizer
-from feedmill.errors import NotReadyError
 from support import cli, settle
 from support.corpus import GPT2, SMOL, dataset_files, folder_of, read_rejects, read_texts, some_texts, tokenize
 from support.files import jsonl, put
@@ -127,7 +127,7 @@ def test_damage_that_leaves_no_trace_in_the_metadata_is_caught_while_merging(mon
     work_files()[-1].write_bytes(bytes(work_files()[-1].stat().st_size))
     Path("out/c_text_document.idx").unlink()
     with monkeypatch.context() as patch:
-        patch.setattr("feedmill.receipts.Stage._is_intact", lambda *_: True)
+        patch.setattr("feedmill.core.work.receipts.Stage._is_intact", lambda *_: True)
         with pytest.raises(NotReadyError, match="work file is damaged"):
             rerun()
     assert rerun() == 1

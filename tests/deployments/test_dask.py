@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from feedmill import locks, storage
-from feedmill.errors import NotReadyError
+from feedmill.core import storage
+from feedmill.core.errors import NotReadyError
+from feedmill.core.storage import locks
 from support import PROJECT, cli, free_port
 from support.corpus import GPT2, dataset_files, some_texts
 from support.files import put

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from feedmill import locks, storage
-from feedmill.catalog import JOBS
-from feedmill.errors import ConfigError
-from feedmill.plans import night
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.storage import locks
+from feedmill.jobs import JOBS
+from feedmill.plans import run_night as running_nights
 from feedmill.plans.config import Plan
-from feedmill.plans.nights import Nights
+from feedmill.plans.history import Nights
 from feedmill.plans.placeholders import fill
 from feedmill.records import publish
 from support import PROJECT, cli, settle
@@ -33,7 +34,7 @@ def run_records(job, config):
 
 def run_night(day, only=None, run_job=run_records):
     """Without Prefect."""
-    return night.run_night(Plan.load("plan.yaml"), datetime.date(2026, 3, day), only, run_job).jobs
+    return running_nights.run_night(Plan.load("plan.yaml"), datetime.date(2026, 3, day), only, run_job).jobs
 
 
 def nights(job="clicks"):
@@ -213,7 +214,7 @@ def test_a_failed_job_stops_only_those_that_need_it_and_fails_the_run(prefect):
 
 
 def test_a_job_that_waits_for_a_marker_or_another_run_holds_up_no_other(monkeypatch):
-    monkeypatch.setattr(night, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr("feedmill.plans.run_night.POLL_SECONDS", 0.05)
     write_plan(jobs={"marked": CLICKS | {"wait_for": "done"}, "busy": CLICKS, "free": CLICKS})
     write_day(DAY, "a")
     other_run = locks.acquire(os.path.abspath("out/busy/.feedmill/nights-lock"), "/")

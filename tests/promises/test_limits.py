@@ -7,8 +7,8 @@ import subprocess
 import google_crc32c
 import pytest
 
-from feedmill import limits
-from feedmill.errors import InputError
+from feedmill.core import limits
+from feedmill.core.errors import InputError
 from feedmill.records.wire import mask_crc
 from support import FEEDMILL
 from support.checkpoints import int64, write_table

@@ -9,8 +9,8 @@ import google_crc32c
 import numpy as np
 import pytest
 
-from feedmill.corpus.inspection import dataset_problem, inspect_dataset
-from feedmill.errors import FeedmillError
+from feedmill.core.errors import FeedmillError
+from feedmill.corpus.megatron.inspection import dataset_problem, inspect_dataset
 from feedmill.records.reading import inspect_records, records_problem
 from feedmill.records.wire import encode_records, mask_crc
 from support import CASES, PROJECT, TALLY

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from feedmill import storage
-from feedmill.errors import InputError
-from feedmill.latest import follow_latest
-from feedmill.manifest import FORMAT_VERSION
-from feedmill.outputs import Output
-from feedmill.publishing import Publisher
-from feedmill.receipts import Stage
+from feedmill.core import storage
+from feedmill.core.errors import InputError
+from feedmill.core.publish.latest import follow_latest
+from feedmill.core.publish.outputs import Output
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.report.manifest import FORMAT_VERSION
+from feedmill.core.work.receipts import Stage
 from feedmill.records import load_feature_map
 from support import CASES, cli
 from support.records import ids, records, table

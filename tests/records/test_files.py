@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from feedmill import storage
-from feedmill.errors import ConfigError, InputError, NotReadyError
-from feedmill.publishing import Publisher
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, InputError, NotReadyError
+from feedmill.core.publish.publisher import Publisher
 from feedmill.records import load_dataset, load_feature_map
 from feedmill.records.config import output_at
 from support import cli, settle
@@ -160,7 +160,7 @@ def test_records_are_stored_once_and_a_rerun_reads_none(monkeypatch):
     records(COLUMNS, train=day("a", 0, 6))
     records(COLUMNS, train=["a", day("b", 6, 9)])
     assert [os.stat(path).st_nlink for path in Path("out/train").iterdir()] == [2, 2]
-    monkeypatch.setattr("feedmill.receipts.hash_blocks", None)
+    monkeypatch.setattr("feedmill.core.work.receipts.hash_blocks", None)
     assert records(COLUMNS, train=["a", "b"]).pieces.reused == 2
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from feedmill.errors import ConfigError, InputError
+from feedmill.core.errors import ConfigError, InputError
 from feedmill.records import load_feature_map
 from support.records import ids, read, record_files, records, table
 

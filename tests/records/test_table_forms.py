@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from feedmill.errors import InputError
+from feedmill.core.errors import InputError
 from feedmill.records import csv_tables, load_dataset
 from support import CASES, cli
 from support.corpus import read_texts, tokenize

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from feedmill import storage
-from feedmill.errors import ConfigError, InputError
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, InputError
 from feedmill.records.csv_tables import cut_rows
 from feedmill.records.recipe import Recipe, load_recipe
 from feedmill.records.splitting import choose_runs, split_columns

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pandas as pd
 import pytest
 
-from feedmill.errors import InputError
+from feedmill.core.errors import InputError
 from feedmill.serving import merge_frames
 from support import CASES, SHARED
 from support.browser import assert_perfetto_agrees

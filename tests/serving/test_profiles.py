@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from feedmill.errors import InputError
+from feedmill.core.errors import InputError
 from support import CASES
 from support.files import put
 from support.serving import EPOCH_NS, add_events, call, column, event, events, profile, serving, trace

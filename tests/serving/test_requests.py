@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from feedmill import rendering, storage
-from feedmill.errors import ConfigError, InputError
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, InputError
+from feedmill.profiling import text_columns
 from feedmill.serving import databases
 from feedmill.serving.report import summarize
 from support import CASES, cli, settle
@@ -44,7 +45,7 @@ def test_processes_and_small_chunks_give_the_same_bytes(prefect, monkeypatch):
     monkeypatch.setattr(databases, "CHUNK_ROWS", 3)
     assert [file.model_dump() for file in serving(input=str(BASIC)).outputs] == expected
     in_one_batch = events(), rows("out/batch.csv"), rows("out/forward.csv"), trace("XIstfC")
-    monkeypatch.setattr(rendering, "BATCH_ROWS", 5)
+    monkeypatch.setattr(text_columns, "BATCH_ROWS", 5)
     serving(input=str(BASIC), force=True)
     assert (events(), rows("out/batch.csv"), rows("out/forward.csv"), trace("XIstfC")) == in_one_batch
 

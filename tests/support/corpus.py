@@ -13,9 +13,9 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models
 from tokenizers.pre_tokenizers import ByteLevel
 
-from feedmill import storage
-from feedmill.catalog import JOBS
+from feedmill.core import storage
 from feedmill.corpus.config import TokenizeConfig
+from feedmill.jobs import JOBS
 from support.files import put
 from support.inline import run_inline, run_job
 

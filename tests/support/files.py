@@ -1,6 +1,6 @@
 import json
 
-from feedmill import storage
+from feedmill.core import storage
 
 
 def jsonl(records):

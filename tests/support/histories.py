@@ -16,7 +16,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from tokenizers.pre_tokenizers import ByteLevel
 
-from feedmill.errors import ExitStatus, FeedmillError
+from feedmill.core.errors import ExitStatus, FeedmillError
 from support import settle
 from support.checkpoints import write_table
 from support.corpus import read_documents, small_tokenizer, write_dataset

@@ -55,6 +55,6 @@ def run_inline(flow, *arguments):
 
 
 def run_job(name, **settings):
-    from feedmill.catalog import JOBS
+    from feedmill.jobs import JOBS
 
     return run_inline(JOBS[name].flow(), JOBS[name].config.parse(settings))

@@ -4,7 +4,7 @@ import itertools
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from feedmill import storage
+from feedmill.core import storage
 
 
 class Killed(BaseException):

@@ -15,10 +15,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from feedmill import storage
-from feedmill.catalog import JOBS
 from feedmill.cli import main, process
-from feedmill.storage import local, s3
+from feedmill.core import storage
+from feedmill.core.storage import local, s3
+from feedmill.jobs import JOBS
 from feedmill.tasks import common
 from support import Outcome
 

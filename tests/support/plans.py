@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from feedmill import storage
+from feedmill.core import storage
 from support import FEEDMILL, free_port, records, wait_for
 from support.files import put
 from support.inline import run_inline

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from feedmill import storage
+from feedmill.core import storage
 from feedmill.records import load_feature_map
 from support.files import put
 from support.inline import run_job

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from feedmill import storage
+from feedmill.core import storage
 from support import PROJECT, cli, settle
 from support.checkpoints import table_files
 from support.corpus import index_bytes, small_tokenizer, some_texts

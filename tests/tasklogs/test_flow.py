@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from feedmill import storage
-from feedmill.errors import ConfigError, InputError
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, InputError
 from feedmill.tasklogs.report import summarize
 from support import cli, settle
 from support.files import put

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from feedmill.errors import InputError
+from feedmill.core.errors import InputError
 from support import CASES
 from support.tasklogs import (
     DEVICE,
@@ -105,15 +105,15 @@ def test_slices_and_chunks_change_nothing_and_the_counts_add_up(seed, monkeypatc
     shutil.rmtree("in")
     cuts = [0, *sorted(rng.choices(range(len(data)), k=rng.randint(1, 12))), len(data)]
     capture({at + 7: data[start:end] for at, (start, end) in enumerate(pairwise(cuts))})
-    monkeypatch.setattr("feedmill.storage.BLOCK_BYTES", rng.randint(20, 700))
-    monkeypatch.setattr("feedmill.rendering.BATCH_ROWS", rng.randint(1, 9))
+    monkeypatch.setattr("feedmill.core.storage.BLOCK_BYTES", rng.randint(20, 700))
+    monkeypatch.setattr("feedmill.profiling.text_columns.BATCH_ROWS", rng.randint(1, 9))
     cut = tasklogs(output="other")
     assert (cut.outputs, cut.devices) == (whole.outputs, whole.devices)
 
 
 def test_blocks_do_not_depend_on_chunks(monkeypatch):
     whole = tasklogs(input=str(CASES / "tasklogs/v6_blocks"))
-    monkeypatch.setattr("feedmill.storage.BLOCK_BYTES", 64)
+    monkeypatch.setattr("feedmill.core.storage.BLOCK_BYTES", 64)
     monkeypatch.setattr("feedmill.tasklogs.slices.RECORDS_FOR_ALIGNING", 2)
     assert tasklogs(input=str(CASES / "tasklogs/v6_blocks"), output="other").outputs == whole.outputs
 

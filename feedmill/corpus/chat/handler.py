@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from feedmill import storage
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.report.manifest import library_versions
+from feedmill.core.work.rejects import Reject, RejectError
 from feedmill.corpus.chat.messages import Chat, ChatReader, called_functions, text_parts
 from feedmill.corpus.chat.spans import Renderer, Span, TurnShape, find_spans, unknown_spans
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.samples import SampleHandler, Samples
-from feedmill.corpus.keys import IGNORED, PREFERENCE_KEYS, SUPERVISED_KEYS
+from feedmill.corpus.megatron.keys import IGNORED, PREFERENCE_KEYS, SUPERVISED_KEYS
 from feedmill.corpus.ragged import Flags, Ragged
 from feedmill.corpus.readers.rows import Record
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.encoder import Encoder
-from feedmill.errors import ConfigError
-from feedmill.manifest import library_versions
-from feedmill.rejects import Reject, RejectError
 
 QUOTED_ARGUMENTS, LOST_TEXT = "samples_with_quoted_tool_arguments", "samples_with_text_left_out"
 WARNINGS = {

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from feedmill.core.work.rejects import RejectError, malformed
 from feedmill.corpus.readers.json_rows import describe_type
 from feedmill.corpus.readers.rows import Fields, Record, no_field
-from feedmill.rejects import RejectError, malformed
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}

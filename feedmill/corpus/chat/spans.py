@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from feedmill.core.errors import ConfigError, first_line
+from feedmill.core.work.rejects import RejectError
 from feedmill.corpus.chat.messages import Chat, Message
-from feedmill.errors import ConfigError, first_line
-from feedmill.rejects import RejectError
 
 STAND_IN = "feedmill7f3a9c51e2"
 STAND_IN_MESSAGE = {"role": "assistant", "content": STAND_IN}

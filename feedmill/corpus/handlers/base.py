@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from feedmill.core.work.rejects import Reject
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers.rows import Fields, Record
 from feedmill.corpus.tokenizer.encoder import Encoder
-from feedmill.rejects import Reject
 
 TOO_LONG, UNMAPPED = "too_long", "unmapped_field"
 EMPTY_ROWS = "empty_rows"

@@ -4,11 +4,11 @@ import math
 from decimal import Decimal
 from typing import Any
 
+from feedmill.core.work.rejects import RejectError, malformed
 from feedmill.corpus.handlers.base import UNMAPPED
 from feedmill.corpus.handlers.templates import Turn
 from feedmill.corpus.readers.json_rows import describe_type
 from feedmill.corpus.readers.rows import Fields, Record, no_field
-from feedmill.rejects import RejectError, malformed
 
 DEFAULT_COLUMNS = {
     "prompt": "instruction",

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from feedmill.core.errors import ConfigError
+from feedmill.core.work.rejects import Reject, RejectError, malformed
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import EMPTY_ROWS, Encoded, Handler, too_long
 from feedmill.corpus.handlers.sentences import SentenceSplitter
@@ -13,8 +15,6 @@ from feedmill.corpus.readers.json_rows import describe_type
 from feedmill.corpus.readers.rows import Fields, Record
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.encoder import Encoder
-from feedmill.errors import ConfigError
-from feedmill.rejects import Reject, RejectError, malformed
 
 UINT16_BELOW_VOCAB_SIZE = 65_500
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from feedmill.core.work.rejects import Reject
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import Encoded, Handler, too_long
-from feedmill.corpus.keys import IGNORED, LABELS_OF, MASK, dataset_name
+from feedmill.corpus.megatron.keys import IGNORED, LABELS_OF, MASK, dataset_name
 from feedmill.corpus.ragged import Documents, Flags, Integers, Ragged
 from feedmill.corpus.tokenizer.encoder import Encoder
-from feedmill.rejects import Reject
 
 NO_TOKENS = Reject("empty_text", "it gives no token")
 NOTHING_TO_TRAIN = Reject("no_trained_token", "no token of it would be trained")

@@ -4,9 +4,9 @@ import functools
 from itertools import pairwise
 from typing import Any
 
-from feedmill.errors import ConfigError, import_extra
-from feedmill.hashing import key_of
-from feedmill.manifest import library_versions
+from feedmill.core.errors import ConfigError, import_extra
+from feedmill.core.hashing import key_of
+from feedmill.core.report.manifest import library_versions
 
 # Megatron splits this much at a time, which ends a sentence there.
 CHUNK_CHARACTERS = 1_000_000

@@ -9,7 +9,7 @@ from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.columns import Columns, require_text
 from feedmill.corpus.handlers.samples import NO_TOKENS, SampleHandler, Samples, labels_for
 from feedmill.corpus.handlers.templates import Piece, Prompter, Turn, load_template
-from feedmill.corpus.keys import MASK, PREFERENCE_KEYS, SUPERVISED_KEYS
+from feedmill.corpus.megatron.keys import MASK, PREFERENCE_KEYS, SUPERVISED_KEYS
 from feedmill.corpus.ragged import Flags, Integers, Ragged, sum_groups
 from feedmill.corpus.readers.rows import Record
 from feedmill.corpus.tokenizer.description import TokenizerSpec

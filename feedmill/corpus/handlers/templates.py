@@ -7,10 +7,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
 
-from feedmill import storage
-from feedmill.config import describe_invalid, nearest
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.settings import describe_invalid, nearest
 from feedmill.corpus.tokenizer.description import TokenizerSpec
-from feedmill.errors import ConfigError
 
 CONTENT, TURN_NUMBER = "{{content}}", "{{idx}}"
 EMPTY_THOUGHT = "<think>\n\n</think>\n\n"

@@ -4,14 +4,22 @@ import json
 import re
 from contextlib import suppress
 
-from feedmill.compressions import compression_of, extension_of, refuse_archive
+from feedmill.core.errors import InputError
+from feedmill.core.reading.compressions import compression_of, extension_of, refuse_archive
+from feedmill.core.reading.csv_files import QuoteTracker, cut_csv
+from feedmill.core.reading.cutting import (
+    Subset,
+    SubsetReader,
+    cut_lines,
+    cut_parquet,
+    is_parquet,
+    read_head,
+    whole_file,
+)
+from feedmill.core.storage import FileInfo
+from feedmill.core.work.rejects import NOT_UTF8
 from feedmill.corpus.readers import json_rows, table_rows
 from feedmill.corpus.readers.rows import Fields, RowReader
-from feedmill.csv_files import QuoteTracker, cut_csv
-from feedmill.errors import InputError
-from feedmill.rejects import NOT_UTF8
-from feedmill.storage import FileInfo
-from feedmill.subsets import Subset, SubsetReader, cut_lines, cut_parquet, is_parquet, read_head, whole_file
 
 FORMATS = {
     "jsonl": "jsonl",

@@ -7,10 +7,10 @@ from typing import BinaryIO
 
 import orjson
 
-from feedmill import limits
+from feedmill.core import limits
+from feedmill.core.errors import InputError
+from feedmill.core.work.rejects import MALFORMED, NOT_UTF8, Reject
 from feedmill.corpus.readers.rows import Fields, Record, RowReader
-from feedmill.errors import InputError
-from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
 
 ARRAY_CHUNK_CHARACTERS = 2**20
 # A cut inside a literal, number or escape makes the parser fail no further than this from the end.

@@ -5,10 +5,10 @@ from collections.abc import Collection, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedmill.errors import InputError
-from feedmill.inputs import name_some
-from feedmill.limits import MOST_NESTING, is_nested_too_deeply
-from feedmill.rejects import MALFORMED, NOT_UTF8, Reject
+from feedmill.core.errors import InputError
+from feedmill.core.limits import MOST_NESTING, is_nested_too_deeply
+from feedmill.core.report.summaries import name_some
+from feedmill.core.work.rejects import MALFORMED, NOT_UTF8, Reject
 
 Record = dict[str, Any]
 Row = tuple[int, Record | Reject, int]

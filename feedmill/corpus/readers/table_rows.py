@@ -5,13 +5,19 @@ import io
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from feedmill import progress, storage
-from feedmill.compressions import compression_of
+from feedmill.core import progress, storage
+from feedmill.core.errors import InputError
+from feedmill.core.reading.compressions import compression_of
+from feedmill.core.reading.csv_files import (
+    DELIMITERS,
+    could_be_several_rows,
+    read_start,
+    refuse_late_header,
+    split_delimiter_line,
+)
+from feedmill.core.reading.cutting import Subset, SubsetReader, line_in_file, unreadable_as
+from feedmill.core.work.rejects import EMPTY_ROW, MALFORMED, NOT_UTF8, Reject
 from feedmill.corpus.readers.rows import Fields, Record, RowReader
-from feedmill.csv_files import DELIMITERS, could_be_several_rows, read_start, refuse_late_header, split_delimiter_line
-from feedmill.errors import InputError
-from feedmill.rejects import EMPTY_ROW, MALFORMED, NOT_UTF8, Reject
-from feedmill.subsets import Subset, SubsetReader, line_in_file, unreadable_as
 
 ARROW_FILE_MAGIC = b"ARROW1"
 BATCH_ROWS = 256

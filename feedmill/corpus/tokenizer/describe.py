@@ -11,10 +11,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from feedmill.core.errors import ExitStatus, first_line
 from feedmill.corpus.tokenizer.description import Description
 from feedmill.corpus.tokenizer.files import as_folder
 from feedmill.corpus.tokenizer.shapes import probe_texts, shape_objection
-from feedmill.errors import ExitStatus, first_line
 
 
 def load_with_transformers(folder: str, trust_remote_code: bool) -> Any:

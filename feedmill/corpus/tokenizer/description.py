@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from feedmill.config import Model
-from feedmill.errors import ConfigError
-from feedmill.hashing import key_of
+from feedmill.core.errors import ConfigError
+from feedmill.core.hashing import key_of
+from feedmill.core.settings import Model
 
 
 def with_new_tokens(fingerprint: str, new_tokens: dict[str, int]) -> str:

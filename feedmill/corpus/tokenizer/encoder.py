@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
+from feedmill.core.errors import FeedmillError
 from feedmill.corpus.ragged import Integers, Ragged
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import Engines
-from feedmill.errors import FeedmillError
 
 # The reference needs about 100 bytes a token, so of a longer text only the start is checked.
 MOST_CHECKED_CHARACTERS = 2**20

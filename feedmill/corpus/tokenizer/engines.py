@@ -12,13 +12,13 @@ import numpy as np
 import orjson
 from tokenizers import AddedToken, Tokenizer
 
+from feedmill.core.errors import ConfigError, NotReadyError, first_line
+from feedmill.core.hashing import key_of
 from feedmill.corpus.ragged import Ragged
 from feedmill.corpus.tokenizer import files
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.resolve import PIPELINE_FILE, ResolvedTokenizer, hash_files
 from feedmill.corpus.tokenizer.shapes import probe_texts
-from feedmill.errors import ConfigError, NotReadyError, first_line
-from feedmill.hashing import key_of
 
 MOST_LOADED = 3
 # The reference holds about 100 bytes a token while it encodes, so it gets a batch in this many parts.

@@ -7,8 +7,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from feedmill import storage
-from feedmill.errors import ConfigError, FeedmillError, NotReadyError, first_line
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, FeedmillError, NotReadyError, first_line
 
 # Whatever a tokenizer may load, and none of a model's weights.
 FILE_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "*.codes", "*.vocab", "*.py"]

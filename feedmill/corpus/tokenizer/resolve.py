@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from feedmill import storage
+from feedmill.core import storage
+from feedmill.core.errors import ConfigError, ExitStatus, FeedmillError
+from feedmill.core.hashing import content_hasher, hash_blocks, key_of
+from feedmill.core.reading.listing import files_below
+from feedmill.core.report.manifest import library_versions
 from feedmill.corpus.tokenizer import files
 from feedmill.corpus.tokenizer.description import Description, TokenizerSpec
 from feedmill.corpus.tokenizer.shapes import installation_objection
-from feedmill.errors import ConfigError, ExitStatus, FeedmillError
-from feedmill.hashing import content_hasher, hash_blocks, key_of
-from feedmill.inputs import files_below
-from feedmill.manifest import library_versions
 
 DESCRIPTION_VERSION = 3
 PIPELINE_FILE = "pipeline.json"

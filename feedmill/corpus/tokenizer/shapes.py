@@ -5,7 +5,7 @@ import json
 from importlib import resources
 from typing import Any
 
-from feedmill.manifest import library_versions
+from feedmill.core.report.manifest import library_versions
 
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -1,0 +1,1 @@
+"""What all jobs share. It knows no job, and no Prefect."""

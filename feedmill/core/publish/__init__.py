@@ -1,0 +1,1 @@
+"""Outputs: who owns their files, and how new ones replace them."""

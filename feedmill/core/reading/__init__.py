@@ -1,0 +1,1 @@
+"""Choosing input files, cutting them into subsets, and reading those."""

@@ -1,0 +1,1 @@
+"""What a run says: its manifest, its summary and its page."""

@@ -1,0 +1,1 @@
+"""A mix of sources: its blend, and its parts when it is not merged."""

@@ -1,0 +1,120 @@
+"""Which of `tokenize`'s settings go with which handler."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from feedmill.corpus.megatron.keys import MASK
+
+if TYPE_CHECKING:
+    from feedmill.corpus.config import TokenizeConfig
+
+MEGATRON, CHAT = "", "ChatHandler"
+INSTRUCTION, PAIRWISE = "AlpacaStyleInstructionHandler", "AlpacaStylePairwiseHandler"
+PROCESS_REWARD = "AlpacaStyleProcessRewardHandler"
+PLAIN_TEXT = (MEGATRON, "GeneralPretrainHandler")
+RL_PROMPTS = ("R1AlpacaStyleInstructionHandler", "Math17kAlpacaStyleInstructionHandler")
+TEMPLATED = (INSTRUCTION, PAIRWISE, *RL_PROMPTS)
+
+HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
+TEMPLATE_ROLES = ("prompt", "query", "response", "history", "system", "chosen", "rejected")
+CHAT_ROLES = ("messages", "tools", "system", "prompt", "chosen", "rejected")
+CHAT_KEYS = (
+    "chat_data",
+    "train_on",
+    "chat_template_kwargs",
+    "chat_template_path",
+    "parse_tool_arguments",
+    "allow_left_out",
+)
+TEMPLATE_KEYS = ("prompt_type", "prompt_type_path", "enable_thinking")
+RENDERING_ARGUMENTS = ("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message")
+
+USED_BY = {
+    **dict.fromkeys(["json_keys", "tokenizer_hf_no_include_special_tokens", "keep_newlines", "lang"], PLAIN_TEXT),
+    **dict.fromkeys(TEMPLATE_KEYS, (*TEMPLATED, PROCESS_REWARD)),
+    **dict.fromkeys(["placeholder_token", "reward_tokens"], (PROCESS_REWARD,)),
+    "append_eod": (*PLAIN_TEXT, INSTRUCTION),
+    "allow_new_tokens": (*TEMPLATED, PROCESS_REWARD),
+    "map_keys": (*TEMPLATED, CHAT),
+    "dataset_additional_keys": RL_PROMPTS,
+}
+
+
+def unused(config: "TokenizeConfig") -> list[str]:
+    """The keys that this config's other settings leave without effect."""
+    keys = [key for key, handlers in USED_BY.items() if config.handler_name not in handlers]
+    keys += [] if config.split_sentences else ["keep_newlines", "lang"]
+    keys += ["part_mb", "parts_dir"] if config.merge else ["subset_mb", "keep_subsets"]
+    keys += [] if config.is_mix else ["valid_seed", "token_budget"]
+    keys += [] if config.pack else ["n_subs"]
+    return list(dict.fromkeys(keys))
+
+
+def _changed(config: "TokenizeConfig", *keys: str) -> list[str]:
+    return [key for key in keys if getattr(config, key) != type(config).model_fields[key].default]
+
+
+def _tokenizer_problems(config: "TokenizeConfig") -> Iterator[str]:
+    if config.is_plain_text and config.tokenizer_type not in (None, *HUGGING_FACE_TYPES):
+        yield (
+            f"tokenizer_type {config.tokenizer_type} is not supported. Use HuggingFaceTokenizer, with the "
+            "tokenizer's hub name or folder in tokenizer_model (for GPT-2: openai-community/gpt2)."
+        )
+    if not config.tokenizer:
+        yield "Name a tokenizer in tokenizer_name_or_path or tokenizer_model."
+    if config.tokenizer_model not in (None, config.tokenizer):
+        yield "tokenizer_model and tokenizer_name_or_path name two tokenizers. Keep one."
+
+
+def _length_problems(config: "TokenizeConfig") -> Iterator[str]:
+    if not config.seq_length:
+        yield from (f"{key} needs seq_length." for key in _changed(config, "pack", "on_too_long"))
+    if config.neat_pack and not config.pack:
+        yield "neat_pack needs pack."
+    if config.pack and (config.handler_name not in (INSTRUCTION, CHAT) or config.chat_data == "preference"):
+        yield f"pack is only for supervised samples, from {INSTRUCTION} or {CHAT}."
+    if config.on_too_long == "truncate" and config.handler_name in RL_PROMPTS:
+        yield "on_too_long=truncate would cut off the end of a prompt, which asks for the answer. Use drop or fail."
+
+
+def _role_problems(config: "TokenizeConfig") -> Iterator[str]:
+    roles = CHAT_ROLES if config.handler_name == CHAT else TEMPLATE_ROLES
+    answers = ("chosen", "rejected") if config.handler_name == PAIRWISE else ("response",)
+    for role, field in (config.map_keys or {}).items():
+        if role not in roles:
+            yield f"map_keys has no role {role}. The roles are {', '.join(roles)}."
+        if role in answers and not field and config.handler_name in TEMPLATED:
+            yield f"map_keys.{role} cannot be switched off: a row without an answer is dropped."
+    for key in {"input_ids", MASK}.intersection(config.dataset_additional_keys):
+        yield f"dataset_additional_keys cannot hold {key}, which is always written."
+
+
+def _mix_problems(config: "TokenizeConfig") -> Iterator[str]:
+    if config.is_mix and not (config.is_plain_text and len(config.json_keys) == 1):
+        yield f"{_changed(config, 'sources', 'valid_fraction', 'merge')[0]} is for plain text with one of json_keys."
+    if len({source.name.lower() for source in config.sources}) < len(config.sources):
+        yield "Two sources have the same name. Rename one."
+    if len({source.weight is None for source in config.sources}) > 1:
+        yield "Give every source a weight, or none."
+    if config.valid_fraction == 1:
+        yield "valid_fraction leaves nothing to train on. It is a share, such as 0.001."
+
+
+def problems(config: "TokenizeConfig") -> Iterator[str]:
+    """A key that a replaced tool ignores is accepted. One whose being ignored would surprise is not."""
+    yield from _tokenizer_problems(config)
+    if config.handler_name == MEGATRON:
+        for key in _changed(config, "seq_length", "map_keys", *TEMPLATE_KEYS):
+            yield f"{key} needs a handler_name. For plain text, that is GeneralPretrainHandler."
+    if config.handler_name == CHAT:
+        for key in _changed(config, *TEMPLATE_KEYS, "append_eod"):
+            yield f"{key} is not for {CHAT}, which follows the chat template. See chat_template_kwargs."
+        for key in set(RENDERING_ARGUMENTS).intersection(config.chat_template_kwargs or {}):
+            yield f"chat_template_kwargs cannot set {key}."
+    else:
+        yield from (f"{key} needs handler_name={CHAT}." for key in _changed(config, *CHAT_KEYS))
+    if config.enable_thinking and config.prompt_type != "qwen3":
+        yield "enable_thinking needs prompt_type=qwen3."
+    yield from _mix_problems(config)
+    yield from _length_problems(config)
+    yield from _role_problems(config)

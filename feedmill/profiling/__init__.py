@@ -1,0 +1,1 @@
+"""What `tasklogs` and `serving` share."""
