@@ -13,6 +13,7 @@ from measure import time_calls
 
 from feedmill.core.publish.publisher import Publisher
 from feedmill.core.work.bundles import BundleReader
+from feedmill.core.work.units import complete
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.database import write_database
 from feedmill.tasklogs.folders import find_devices
@@ -65,7 +66,7 @@ def to_all_outputs(folder: Path) -> None:
     config = TasklogsConfig(input=f"{folder}/in", output=f"{folder}/out")
     plan = plan_devices(config)
     with Publisher(config.target, "tasklogs") as publisher:
-        publish_tasklogs(plan, [each.complete(plan.build) for each in plan.devices.work], publisher)
+        publish_tasklogs(plan, list(map(complete, plan.devices.units)), publisher)
 
 
 def insert_alone(folder: Path) -> float:

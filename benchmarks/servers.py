@@ -14,8 +14,8 @@ from measure import time_calls
 from vllm_server import write_profiles
 
 from feedmill.core.publish.publisher import Publisher
+from feedmill.core.work.units import complete
 from feedmill.serving.config import ServingConfig
-from feedmill.serving.load import load_profile
 from feedmill.serving.plan import plan_profiles
 from feedmill.serving.publish import merge_profiles
 
@@ -33,7 +33,7 @@ def to_outputs(trace: bool, folder: Path) -> None:
     config = ServingConfig(input=f"{folder}/in", output=f"{folder}/out", trace=trace, workers=1)
     plan = plan_profiles(config)
     with Publisher(config.target, "serving") as publisher:
-        report, _ = merge_profiles(plan, [each.complete(load_profile) for each in plan.profiles.work], publisher)
+        report = merge_profiles(plan, list(map(complete, plan.profiles.units)), publisher)
     assert (report.unjoined_ids, report.rows.dropped) == (0, {})
 
 

@@ -23,15 +23,16 @@ from feedmill.core.publish.publisher import Publisher
 from feedmill.core.report.manifest import OutputFile, Rows
 from feedmill.core.storage import s3
 from feedmill.core.work.receipts import Receipt, Tally
-from feedmill.core.work.subsets import Done, complete_subset
+from feedmill.core.work.subsets import SubsetUnit
+from feedmill.core.work.units import Done, build
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.megatron.indexed import DatasetSummary
-from feedmill.corpus.mixes.parts import DonePart, Part, PartFacts
+from feedmill.corpus.mixes.parts import DonePart, PartFacts, PartUnit
 from feedmill.corpus.plan import TokenizePlan, find_inputs, find_tokenizer, plan_tokenizing
 from feedmill.corpus.publish import publish_datasets
 from feedmill.corpus.publish_mix import collect_parts, publish_parts
 from feedmill.flows.running import in_groups
-from feedmill.tasks.corpus import PartGroup
+from feedmill.tasks.common import Group
 
 FILES, FILE_BYTES, WORKERS, REQUEST_SECONDS = 100_000, 10**8, 64, 0.05
 SETTINGS = {"tokenizer_model": "openai-community/gpt2", "append_eod": True}
@@ -81,9 +82,9 @@ class SimulatedS3:
         return {"UploadId": "1"} | (self._describe(key) if key in self.objects else {})
 
 
-def pretend_work(server: SimulatedS3, plan: TokenizePlan, part: Part) -> DonePart:
+def pretend_work(server: SimulatedS3, plan: TokenizePlan, unit: PartUnit) -> DonePart:
     """What a worker would return, and leave in storage."""
-    (train, valid), rows, tokens = plan.build.handler.datasets, 20_000, 15 * 10**6
+    part, (train, valid), rows, tokens = unit.part, plan.build.handler.datasets, 20_000, 15 * 10**6
 
     def receipt(key: str) -> Receipt:
         server.objects[s3.split(plan.work.stage.receipt_uri(key))[1]] = 500
@@ -95,7 +96,8 @@ def pretend_work(server: SimulatedS3, plan: TokenizePlan, part: Part) -> DonePar
     subsets = [
         each.model_copy(update={"content_hash": key_of(each.file.uri, each.start)[:32]}) for each in part.subsets
     ]
-    done = [Done(each, receipt(plan.work.stage.key(each.identity(each.content_hash))), False) for each in subsets]
+    units = [SubsetUnit(plan.work.stage, each, plan.build) for each in subsets]
+    done = [Done(each, receipt(each.key()), False) for each in units]
     name = f"{part.source}_train_text_document-{subsets[0].content_hash[:20]}"
     rows_in_part, tokens_in_part = rows * len(done), tokens * len(done)
     sizes = {f"{name}.bin": 2 * tokens_in_part, f"{name}.idx": 42 + 20 * rows_in_part}
@@ -104,8 +106,8 @@ def pretend_work(server: SimulatedS3, plan: TokenizePlan, part: Part) -> DonePar
     dataset = DatasetSummary(
         name=name, dtype="uint16", documents=rows_in_part, sequences=rows_in_part, tokens=tokens_in_part
     )
-    facts = PartFacts(datasets={train: dataset}, files=files, versions=["", ""])
-    return DonePart(part.source, done, facts, receipt(key_of(name)), reused=False)
+    unit.subsets, unit.facts = done, PartFacts(datasets={train: dataset}, files=files, versions=["", ""])
+    return Done(unit, receipt(key_of(name)), reused=False)
 
 
 def time_night(server: SimulatedS3, night: str) -> float:
@@ -123,14 +125,14 @@ def time_night(server: SimulatedS3, night: str) -> float:
 
     sources = [{"name": f"s{number}", "input": f"s3://b/in/s{number}"} for number in range(4)]
     mix = {"sources": sources, "valid_fraction": 0.001, "merge": False, "output_prefix": "s3://b/out/mix"}
-    config = TokenizeConfig.parse(SETTINGS | mix).resolved()
+    config = TokenizeConfig.parse(SETTINGS | mix)
     tokenizer = find_tokenizer(config)
     with Publisher(config.target, "tokenize") as publisher:
         with step("Listing and planning"):
             plan = plan_tokenizing(config, find_inputs(config), tokenizer.spec)
-        with step(f"Pickling {len(plan.parts):,} parts as {len(groups := in_groups(plan.parts))} tasks"):
-            sum(len(pickle.dumps(PartGroup(plan.part_maker, parts))) for parts in groups)
-        results = [pretend_work(server, plan, part) for part in plan.parts]
+        with step(f"Pickling {len(plan.parts):,} parts as {len(groups := in_groups(plan.part_units()))} tasks"):
+            sum(len(pickle.dumps(Group(parts))) for parts in groups)
+        results = [pretend_work(server, plan, unit) for unit in plan.part_units()]
         with step(f"Checking {len(plan.work.subsets):,} subsets and publishing"):
             publish_parts(plan, *collect_parts(plan, results), publisher)
     return total_seconds
@@ -139,12 +141,12 @@ def time_night(server: SimulatedS3, night: str) -> float:
 def measure_rates(corpus: Path, folder: Path) -> tuple[float, float]:
     """Input bytes a second: of one worker once it has loaded the tokenizer, and of a merge on a local disk."""
     settings = {"input": [str(corpus)] * 4, "output_prefix": f"{folder}/c", "workers": 1}
-    config = TokenizeConfig.parse(SETTINGS | settings).resolved()
+    config = TokenizeConfig.parse(SETTINGS | settings)
     with Publisher(config.target, "tokenize") as publisher:
         plan = plan_tokenizing(config, find_inputs(config), find_tokenizer(config).store())
-        complete_subset(plan.work.stage, plan.work.subsets[0], plan.build, may_reuse=False)
+        build(plan.work.units(plan.build)[0])
         start = time.perf_counter()
-        done = [complete_subset(plan.work.stage, each, plan.build, may_reuse=False) for each in plan.work.subsets]
+        done = list(map(build, plan.work.units(plan.build)))
         middle = time.perf_counter()
         publish_datasets(plan, done, publisher)
     size_bytes = 4 * corpus.stat().st_size

@@ -8,11 +8,20 @@ from typing import Any
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
-from feedmill.checkpoints.watching import Sighting, config_for
+from feedmill.checkpoints.config import CheckpointConfig
+from feedmill.checkpoints.watching import DEFAULT_OUTPUT, Sighting, config_for
 from feedmill.core.errors import FeedmillError, NotReadyError
 from feedmill.core.hashing import key_of
+from feedmill.core.settings import Location
 from feedmill.flows.server import running_server
 from feedmill.plans.config import Plan
+
+
+class NotifyConfig(CheckpointConfig):
+    """Have a served feedmill check a dump. Keys that are given here win over those of the plan's watch."""
+
+    output: Location = DEFAULT_OUTPUT
+    """The folder that gets a folder for each result. By default the watch's, or else one where `feedmill up` runs."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +43,10 @@ def _look(parameters: dict[str, Any], plan: str | None) -> tuple[str | None, boo
     return None, False
 
 
-def notify(path: str, step: int | None, settings: dict[str, Any], name: str) -> Notified:
+def notify(config: NotifyConfig, name: str) -> Notified:
     """The same notice gives the same run, unless that has ended and left no result."""
-    parameters = {"path": path, "step": step, "settings": settings}
+    settings = config.model_dump(mode="json", exclude_unset=True, exclude={"test", "step"})
+    parameters = {"path": config.test, "step": config.step, "settings": settings}
     with running_server(), get_client(sync_client=True) as client:
         try:
             deployment = client.read_deployment_by_name(f"dump/{name}")

@@ -2,8 +2,9 @@
 
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.cli.options import describe_default, describe_key
-from feedmill.core.settings import NO_EFFECT, own_fields_first
-from feedmill.corpus.config import MergeConfig, Source, TokenizeConfig
+from feedmill.core.forms import own_fields_first
+from feedmill.corpus.config import MergeConfig, TokenizeConfig
+from feedmill.corpus.keys import Source
 from feedmill.plans.config import Plan, PlannedJob, Watch
 from feedmill.records.config import RecordsConfig
 from feedmill.records.recipe import Column, Recipe
@@ -28,13 +29,12 @@ MODELS = {
 print("# Keys\n\n`make docs` writes this page from the config models.")
 for command, model in MODELS.items():
     print(f"\n## {command}\n\n| Key | Default | Meaning |\n|---|---|---|")
-    unused = [key for key, field in model.model_fields.items() if NO_EFFECT in field.metadata]
     for key, field in own_fields_first(model).items():
-        if key in unused:
-            continue
         default = describe_default(field).replace("|", "\\|")
         meaning = describe_key(field).replace("|", "\\|")
         shown = f"`{default}`" if default not in ("", "required") else default
         print(f"| `{key}` | {shown} | {meaning} |")
-    if unused:
+    if renamed := getattr(model, "renamed_keys", None):
+        print(f"\nThe replaced scripts' names work too: {', '.join(f'`{a}` for `{b}`' for a, b in renamed.items())}.")
+    if unused := getattr(model, "ignored_keys", None):
         print(f"\nThese keys of the replaced scripts are accepted and have no effect: `{'`, `'.join(unused)}`.")

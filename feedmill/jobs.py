@@ -1,54 +1,43 @@
-"""The jobs by name. A job's code is imported only when it is asked for."""
+"""The one list of jobs, and of their further commands. Nothing of one is imported until it is asked for."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from feedmill.core import storage
-from feedmill.core.report.manifest import Report
-from feedmill.core.report.summaries import Summary
-from feedmill.core.settings import JobConfig
+if TYPE_CHECKING:
+    from feedmill.core.job import Job, Tool
 
-
-@dataclass(frozen=True)
-class Job:
-    name: str
-    package: str
-    summarizer: str = "summarize"
-
-    @property
-    def config(self) -> type[JobConfig]:
-        model: type[JobConfig] = resolve_name(f"feedmill.{self.package}.config:{self.name.title()}Config")
-        return model
-
-    @property
-    def flow_path(self) -> str:
-        return f"feedmill.flows.{self.package}.{self.name}"
-
-    def output_settings(self, folder: str, name: str) -> dict[str, str]:
-        """The keys that put the job's output into `folder`. Datasets get `name` as their prefix."""
-        is_prefixed = "output_prefix" in self.config.model_fields
-        return {"output_prefix": storage.join(folder, name)} if is_prefixed else {"output": folder}
-
-    def flow(self) -> Any:
-        return resolve_name(self.flow_path)
-
-    def summarize(self, report: Report) -> Summary:
-        """Also of a report that was read as a plain manifest."""
-        model = resolve_name(f"feedmill.{self.package}.report:{self.name.title()}Report")
-        own = report if isinstance(report, model) else model.model_validate(report.model_dump())
-        summary: Summary = resolve_name(f"feedmill.{self.package}.report:{self.summarizer}")(own)
-        return summary
+Command = TypeVar("Command")
 
 
-JOBS = {
-    job.name: job
-    for job in (
-        Job("tokenize", "corpus"),
-        Job("merge", "corpus", "summarize_merge"),
-        Job("records", "records"),
-        Job("checkpoint", "checkpoints"),
-        Job("tasklogs", "tasklogs"),
-        Job("serving", "serving"),
-    )
-}
+class _Registry(Mapping[str, Command]):
+    def __init__(self, **entries: tuple[str, str]) -> None:
+        """For each command, its class within `feedmill` and its line in the help."""
+        self.entries = entries
+
+    def __getitem__(self, name: str) -> Command:
+        command: Command = resolve_name(f"feedmill.{self.entries[name][0]}")()
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+
+JOBS: "_Registry[Job[Any]]" = _Registry(
+    tokenize=("corpus.job:Tokenize", "turn a corpus into Megatron datasets"),
+    merge=("corpus.job:Merge", "join existing Megatron datasets"),
+    records=("records.job:Records", "turn tables into a feature map and TFRecords"),
+    checkpoint=("checkpoints.job:Checkpoint", "wait for an embedding dump, then check or compare it"),
+    tasklogs=("tasklogs.job:Tasklogs", "match an NPU's task logs into tasks, a summary and a timeline"),
+    serving=("serving.job:Serving", "merge an LLM server's profiles into a trace and request latencies"),
+)
+TOOLS: "_Registry[Tool[Any]]" = _Registry(
+    preview=("corpus.job:Preview", "show a tokenize config's first rows as the model will see them"),
+    recipe=("records.job:DraftRecipe", "draft a recipe for a table"),
+    diff=("checkpoints.job:Diff", "check or compare embedding dumps at once, without Prefect"),
+)
+WATCHED_JOB = "checkpoint"
+"""What a plan's watches run."""

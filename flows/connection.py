@@ -108,9 +108,8 @@ def connected(api_url: str, password: str | None) -> Iterator[None]:
             stack.enter_context(_in_every_thread(api_url, password))
         stack.enter_context(server_failures_explained())
         try:
-            client = context.SyncClientContext(
-                {"event_hooks": {"request": [outage.before], "response": [outage.after]}}
-            )
+            hooks = {"request": [outage.before], "response": [outage.after]}
+            client = context.SyncClientContext({"event_hooks": hooks})
         except httpx.InvalidURL as error:
             raise ConfigError(f"PREFECT_API_URL is no address ({first_line(error)}).") from error
         stack.enter_context(client)

@@ -1,9 +1,7 @@
 """The flows `tokenize` and `merge`."""
 
-from feedmill.core import progress
 from feedmill.core.publish.publisher import Publisher
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
-from feedmill.corpus.joining import EarlyJoin
 from feedmill.corpus.plan import Corpus, TokenizePlan
 from feedmill.corpus.publish import collect_subsets
 from feedmill.corpus.publish_mix import collect_parts
@@ -11,7 +9,7 @@ from feedmill.corpus.report import MergeReport, TokenizeReport
 from feedmill.corpus.tokenizer.encoder import EngineMismatchError
 from feedmill.corpus.tokenizer.resolve import distrust_fast_engine
 from feedmill.flows.defining import job_flow
-from feedmill.flows.running import in_groups, mapped, mapped_subsets, run, run_here
+from feedmill.flows.running import mapped, run
 from feedmill.flows.showing import present
 from feedmill.tasks import corpus as tasks
 from feedmill.tasks.common import claim_output
@@ -20,16 +18,15 @@ from feedmill.tasks.common import claim_output
 @job_flow
 def tokenize(config: TokenizeConfig) -> TokenizeReport | MergeReport:
     """Turn a corpus into Megatron datasets, reusing every subset that is unchanged."""
-    config = config.resolved()
     if config.merge_group_keys:
         return _merge(config.as_merge())
-    inputs = run_here(tasks.list_inputs, config)
-    with run_here(claim_output, config.target, "tokenize") as publisher:
+    inputs = tasks.list_inputs(config)
+    with claim_output(config.target, "tokenize") as publisher:
         return _tokenize(config, inputs, publisher)
 
 
 def _tokenize(config: TokenizeConfig, inputs: Corpus, publisher: Publisher) -> TokenizeReport:
-    tokenizer = run_here(tasks.resolve_tokenizer, config)
+    tokenizer = tasks.resolve_tokenizer(config)
     plan = run(tasks.plan_subsets, config, inputs, tokenizer)
     try:
         return present((_merged if config.merge else _in_parts)(plan, publisher), publisher)
@@ -39,16 +36,13 @@ def _tokenize(config: TokenizeConfig, inputs: Corpus, publisher: Publisher) -> T
 
 
 def _merged(plan: TokenizePlan, publisher: Publisher) -> TokenizeReport:
-    with (early := EarlyJoin(plan)).cleared_afterwards():
-        with mapped_subsets(tasks.tokenize_subset, "Tokenizing", plan.work, plan.build, plan.execution) as results:
-            done = collect_subsets(plan, early.following(results))
-        return run(tasks.merge_indexed, plan, done, publisher)
+    with mapped(tasks.tokenize_subset, "Tokenizing", plan.work.units(plan.build), plan.execution) as results:
+        done = collect_subsets(plan, results)
+    return run(tasks.merge_indexed, plan, done, publisher)
 
 
 def _in_parts(plan: TokenizePlan, publisher: Publisher) -> TokenizeReport:
-    groups = [tasks.PartGroup(plan.part_maker, parts) for parts in in_groups(plan.parts)]
-    progress.begin("Tokenizing", sum(subset.size_bytes for subset in plan.work.subsets))
-    with mapped(tasks.tokenize_parts, groups, plan.execution, lambda part: part.size_bytes) as results:
+    with mapped(tasks.tokenize_subset, "Tokenizing", plan.part_units(), plan.execution) as results:
         parts, done = collect_parts(plan, results)
     return run(tasks.publish_parts, plan, parts, done, publisher)
 
@@ -60,7 +54,6 @@ def merge(config: MergeConfig) -> MergeReport:
 
 
 def _merge(config: MergeConfig) -> MergeReport:
-    config = config.resolved()
-    with run_here(claim_output, config.target, "merge") as publisher:
+    with claim_output(config.target, "merge") as publisher:
         plan = run(tasks.check_datasets, config)
         return present(run(tasks.merge_datasets, plan, publisher), publisher)

@@ -16,14 +16,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, FeedmillError, describe_fault
+from feedmill.core.job import JobConfig
+from feedmill.core.report.manifest import FailedRunError
 from feedmill.core.report.pages import storable
 from feedmill.core.report.summaries import Summary
-from feedmill.core.settings import JobConfig, describe_invalid
+from feedmill.core.settings import describe_invalid
 from feedmill.flows import showing
 from feedmill.flows.connection import ServerDownError, server_failures_explained
 from feedmill.flows.exit_with_parent import stop_when_up_ends
 from feedmill.flows.running import cluster_for
 from feedmill.flows.server import prefect_server
+from feedmill.tasks import without_telemetry
 from feedmill.tasks.common import log
 
 Parameters = ParamSpec("Parameters")
@@ -71,7 +74,7 @@ class _Flow(Flow[Parameters, Result]):
     def __call__(self, *arguments: Any, return_state: bool = False, **keywords: Any) -> Any:  # type: ignore[override]
         is_nested, token = FlowRunContext.get() or TaskRunContext.get(), _outcome.set(outcome := _Outcome())
         try:
-            with server_failures_explained() if is_nested else prefect_server():
+            with without_telemetry(), server_failures_explained() if is_nested else prefect_server():
                 state = cast(Any, super()).__call__(*arguments, return_state=True, **keywords)
         except ServerDownError as error:
             if return_state or not outcome.has_ended:
@@ -104,7 +107,7 @@ def _run(function: Callable[..., Any], values: dict[str, Any]) -> Any:
             showing.clear_earlier_try()
             return function(**{name: _checked(name, kinds[name], value) for name, value in values.items()})
     except FeedmillError as error:
-        if not error.has_report:
+        if not isinstance(error, FailedRunError):
             showing.show(Summary([f"Failed: {error}"]))
         raise
     except Exception as error:
@@ -137,7 +140,8 @@ def shown_flow(function: Callable[Parameters, Result]) -> Flow[Parameters, Resul
     def in_a_state(*arguments: Any, **keywords: Any) -> State[Any]:  # Prefect pickles this, with all that it names
         return _end_state(function, inspect.signature(function).bind(*arguments, **keywords).arguments)
 
-    return _Flow(cast(Any, in_a_state), function.__name__, persist_result=False, validate_parameters=False)
+    with without_telemetry():
+        return _Flow(cast(Any, in_a_state), function.__name__, persist_result=False, validate_parameters=False)
 
 
 def job_flow(function: Callable[Parameters, Result]) -> Flow[Parameters, Result]:
@@ -146,7 +150,7 @@ def job_flow(function: Callable[Parameters, Result]) -> Flow[Parameters, Result]
 
     @functools.wraps(function)
     def named(config: JobConfig) -> Result:
-        place = config.resolved().target.place
+        place = config.target.place
         showing.name_run(f"{job} {storage.name(storage.parent(place))}/{storage.name(place)}")
         with cluster_for(config), showing.progress_shown():
             return cast(Callable[[JobConfig], Result], function)(config)

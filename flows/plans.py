@@ -8,10 +8,11 @@ from zoneinfo import ZoneInfo
 from prefect.runtime import flow_run
 
 from feedmill.checkpoints import watching
-from feedmill.checkpoints.report import CheckpointReport, VerdictError, summarize
+from feedmill.checkpoints.report import CheckpointReport, VerdictError
 from feedmill.core import storage
 from feedmill.core.errors import ExitStatus, FeedmillError
 from feedmill.core.publish.outputs import PAGE
+from feedmill.core.report.manifest import FailedRunError
 from feedmill.core.report.summaries import Summary
 from feedmill.core.settings import JsonObject, Text
 from feedmill.flows.checkpoints import checkpoint
@@ -19,7 +20,7 @@ from feedmill.flows.defining import shown_flow
 from feedmill.flows.showing import name_run, show
 from feedmill.jobs import JOBS
 from feedmill.plans.config import Plan
-from feedmill.plans.run_night import NightFailedError, NightReport, run_night
+from feedmill.plans.run_night import NightReport, run_night
 
 
 def _is_due(cron: str, clock: datetime.datetime) -> bool:
@@ -34,12 +35,8 @@ def scheduled_date(plan: Plan, time: datetime.datetime) -> datetime.date:
     zone, seconds = ZoneInfo(plan.timezone), time.timestamp()
     clock = datetime.datetime.fromtimestamp(seconds, zone)
     unshifted = datetime.datetime.fromtimestamp(seconds - 3600, zone).replace(tzinfo=None) + datetime.timedelta(hours=1)
-    is_shifted = (
-        plan.cron
-        and unshifted.date() < clock.date()
-        and _is_due(plan.cron, unshifted)
-        and not _is_due(plan.cron, clock)
-    )
+    cron = plan.cron if unshifted.date() < clock.date() else None
+    is_shifted = cron and _is_due(cron, unshifted) and not _is_due(cron, clock)
     return (unshifted if is_shifted else clock).date()
 
 
@@ -58,7 +55,7 @@ def nightly(plan: Text, date: datetime.date | None = None, only: list[Text] | No
     report = run_night(loaded, date, only, lambda job, config: JOBS[job].flow()(config))
     show(report.summarize(), report.warning_texts())
     if report.status != "ok":
-        raise NightFailedError(report)
+        raise FailedRunError(report.describe_failures(), report)
     return report
 
 
@@ -77,10 +74,10 @@ def dump(
     config = watching.config_for(path, step, Plan.load(plan) if plan else None, settings or {})
     name_run(f"dump {storage.name(config.test)}" + ("" if config.step is None else f" step {config.step}"))
     report, is_earlier = watching.check_announced(config, checkpoint)
-    summary, source = summarize(report), "An earlier run has checked these files" if is_earlier else "Plots"
+    summary, source = report.summarize(), "An earlier run has checked these files" if is_earlier else "Plots"
     show(replace(summary, lines=[*summary.lines, f"{source}: {report.folder}/{PAGE}"]), report.warning_texts())
     if report.status != "ok":
-        raise VerdictError(report)
+        raise VerdictError.of(report)
     return report
 
 

@@ -1,10 +1,9 @@
 """The flow `records`."""
 
-from feedmill.core import progress
 from feedmill.core.work.drop_limits import collect_within_limits
-from feedmill.core.work.subsets import Done
+from feedmill.core.work.subsets import DoneSubset
 from feedmill.flows.defining import job_flow
-from feedmill.flows.running import in_groups, map_task, mapped_subsets, run, run_here
+from feedmill.flows.running import map_units, mapped, run
 from feedmill.flows.showing import present
 from feedmill.records.config import RecordsConfig
 from feedmill.records.csv_tables import CutInsideCellError
@@ -14,24 +13,21 @@ from feedmill.tasks import records as tasks
 from feedmill.tasks.common import claim_output, log
 
 
-def _scan(config: RecordsConfig, follows_quotes: bool) -> tuple[ScanPlan, list[Done]]:
+def _scan(config: RecordsConfig, follows_quotes: bool) -> tuple[ScanPlan, list[DoneSubset]]:
     scan = run(tasks.plan_subsets, config, follows_quotes)
-    with mapped_subsets(tasks.scan_subset, "Scanning", scan.work, scan.build, scan.execution) as results:
+    with mapped(tasks.scan_subset, "Scanning", scan.work.units(scan.build), scan.execution) as results:
         return scan, collect_within_limits(scan.work, results, config)
 
 
 @job_flow
 def records(config: RecordsConfig) -> RecordsReport:
     """Turn tables into a feature map and TFRecords, keeping every id that an earlier map gave."""
-    config = config.resolved()
-    with run_here(claim_output, config.target, "records") as publisher:
+    with claim_output(config.target, "records") as publisher:
         try:
             scan, done = _scan(config, follows_quotes=False)
         except CutInsideCellError as error:
             log.info("%s Cutting again, this time between its quotes.", error)
             scan, done = _scan(config, follows_quotes=True)
         plan = run(tasks.build_feature_map, scan, done)
-        progress.begin("Encoding", 0)
-        groups = [tasks.UnitGroup(plan, units) for units in in_groups(plan.units)]
-        written = [item for items in map_task(tasks.write_tfrecords, groups, plan.execution) for item in items]
+        written = map_units(tasks.write_tfrecords, "Encoding", plan.units, plan.execution)
         return present(run(tasks.publish_records, plan, written, publisher), publisher)

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -30,15 +30,15 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTa
 
 from feedmill.core import progress
 from feedmill.core.errors import NotReadyError, first_line, import_extra
-from feedmill.core.settings import JobConfig
-from feedmill.core.work.bundles import BuildBundle, BundlePlan, DoneBundle
-from feedmill.core.work.subsets import Build, Done, Plan
-from feedmill.core.work.workers import Execution, usable_cores
-from feedmill.tasks.common import BundleGroup, Sealed, SubsetGroup, log
+from feedmill.core.job import JobConfig
+from feedmill.core.work.units import AnyUnit, Done
+from feedmill.core.work.workers import Execution, threads_for
+from feedmill.tasks.common import Group, Sealed, log
 
 Parameters = ParamSpec("Parameters")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+MappedTask = Task[[Group[AnyUnit]], list[Done[AnyUnit]]]
 
 # Each task costs the Prefect server work, so many subsets share one.
 MOST_TASKS = 256
@@ -50,16 +50,10 @@ IMPATIENT: dict[Any, object] = {PREFECT_CLIENT_MAX_RETRIES: 0, PREFECT_CLIENT_SE
 _cluster: ContextVar[TaskRunner[Any] | None] = ContextVar("cluster", default=None)
 
 
-def run_here(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-    """A task's result, also when it is Cached: a plain call would then return the state."""
-    state = cast(Any, task)(*map(Sealed, arguments), **keywords, return_state=True)
-    return cast(Result, state.result())
-
-
 def run(task: Task[Parameters, Result], *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
     """On a Dask worker if the job uses Dask, so that no data passes through the flow's process."""
     if not (cluster := _cluster.get()):
-        return run_here(task, *arguments, **keywords)
+        return task(*arguments, **keywords)
     parameters = inspect.signature(task.fn).bind(*map(Sealed, arguments), **keywords).arguments
     with _worker_losses_explained(), _settings_for(cluster):
         return cast(Result, cluster.submit(task, dict(parameters)).result())
@@ -100,13 +94,12 @@ def cluster_for(config: JobConfig) -> Iterator[None]:
         yield
         return
     address, dask = config.dask_address, import_extra("prefect_dask", "dask", "runner=dask")
-    workers = config.workers or usable_cores()
+    workers = threads_for(config)
     cluster = {"n_workers": workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with ExitStack() as stack:
         try:
-            runner = stack.enter_context(
-                dask.DaskTaskRunner(address=address, cluster_kwargs=None if address else cluster)
-            )
+            runner = dask.DaskTaskRunner(address=address, cluster_kwargs=None if address else cluster)
+            runner = stack.enter_context(runner)
             client = runner.client  # this connects
         except (OSError, ValueError) as error:
             raise NotReadyError(f"Dask is unreachable ({first_line(error)}). Check dask_address.") from error
@@ -148,9 +141,8 @@ def _mark_crashed(futures: list[PrefectFuture[Any]]) -> None:
     """A dead worker's tasks would stay Running for ever."""
     for future in futures:
         with suppress(ObjectNotFound, httpx.HTTPError):  # it may never have started
-            get_client(sync_client=True).set_task_run_state(
-                future.task_run_id, Crashed(message="Its worker was killed."), force=True
-            )
+            crashed: Any = Crashed(message="Its worker was killed.")
+            get_client(sync_client=True).set_task_run_state(future.task_run_id, crashed, force=True)
 
 
 def _settings_for(runner: TaskRunner[Any]) -> AbstractContextManager[object]:
@@ -218,34 +210,21 @@ def in_groups(items: list[Item]) -> list[list[Item]]:
 
 @contextmanager
 def mapped(
-    task: Task[[Item], list[Result]], groups: list[Item], execution: Execution, size_of: Callable[[Result], int]
-) -> Iterator[Iterator[Result]]:
-    """What the groups give, one by one and in order. Leaving the block stops the rest."""
+    task: MappedTask[AnyUnit], step: str, units: list[AnyUnit], execution: Execution
+) -> Iterator[Iterator[Done[AnyUnit]]]:
+    """The finished units, one by one and in order. Leaving the block stops the rest."""
 
-    def one_by_one(results: Iterator[list[Result]]) -> Iterator[Result]:
+    def one_by_one(results: Iterator[list[Done[AnyUnit]]]) -> Iterator[Done[AnyUnit]]:
         for item in (item for done in results for item in done):
             if execution.runner != "threads":  # threads report their own progress
-                progress.advance(size_of(item))
+                progress.advance(item.unit.size_bytes)
             yield item
 
-    with closing(map_task(task, groups, execution)) as results:
+    progress.begin(step, sum(unit.size_bytes for unit in units))
+    with closing(map_task(task, list(map(Group, in_groups(units))), execution)) as results:
         yield one_by_one(results)
 
 
-def mapped_subsets(
-    task: Task[[SubsetGroup], list[Done]], step: str, plan: Plan, build: Build, execution: Execution
-) -> AbstractContextManager[Iterator[Done]]:
-    groups = [SubsetGroup(plan.stage, subsets, build, plan.may_reuse) for subsets in in_groups(plan.subsets)]
-    progress.begin(step, sum(subset.size_bytes for subset in plan.subsets))
-    return mapped(task, groups, execution, lambda item: item.subset.size_bytes)
-
-
-def map_bundles(
-    task: Task[[BundleGroup], list[DoneBundle]], step: str, plan: BundlePlan, build: BuildBundle, execution: Execution
-) -> list[DoneBundle]:
-    progress.begin(step, sum(each.bundle.size_bytes for each in plan.work))
-    done = []
-    for items in map_task(task, [BundleGroup(work, build) for work in in_groups(plan.work)], execution):
-        progress.advance(sum(item.bundle.size_bytes for item in items))
-        done += items
-    return done
+def map_units(task: MappedTask[AnyUnit], step: str, units: list[AnyUnit], execution: Execution) -> list[Done[AnyUnit]]:
+    with mapped(task, step, units, execution) as results:
+        return list(results)

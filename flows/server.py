@@ -8,6 +8,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,21 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from feedmill.core.errors import ConfigError, NotReadyError
+from feedmill.core.process import NO_TELEMETRY
 
 START_TIMEOUT_SECONDS, START_POLL_SECONDS = 180, 0.2
-NO_TELEMETRY = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
 UP_FILE, SERVER_LOG = "feedmill-up", "feedmill-server.log"
 """In Prefect's home. `feedmill up` keeps the first locked while it lives, with its server's address in it."""
 PASSWORD_FILE = "feedmill-password"
 """There too, and for its owner's eyes only. It is for a server of `feedmill up` that was given no other."""
 
-
-def prepare_environment() -> None:
-    """Call this before Prefect is imported. Workers and the temporary server inherit it."""
-    os.environ.update(NO_TELEMETRY)
-    # The command prints its own messages; Prefect's log still goes to the server.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+_one_start_at_a_time = threading.Lock()
 
 
 def _in_home(name: str) -> Path:
@@ -187,4 +182,5 @@ def _temporary_server() -> tuple[str, str]:
 
 def prefect_server() -> AbstractContextManager[None]:
     api_url = _known_api_url()
-    return _connected(api_url) if api_url else _connected(*_temporary_server())
+    with _one_start_at_a_time:
+        return _connected(api_url) if api_url else _connected(*_temporary_server())

@@ -21,8 +21,6 @@ from feedmill.core.publish.publisher import Publisher
 from feedmill.core.report.manifest import Report
 from feedmill.core.report.pages import render_markdown, storable
 from feedmill.core.report.summaries import Summary
-from feedmill.flows.running import run_here
-from feedmill.jobs import JOBS
 from feedmill.tasks.announcing import announce_output
 from feedmill.tasks.common import log, write_page
 
@@ -42,9 +40,8 @@ def show(summary: Summary, warnings: list[str] | None = None) -> None:
     """As the running flow's artifact. The output is right all the same if that fails."""
     (client, run), markdown = _current(), render_markdown(summary, warnings or [])
     try:
-        client.create_artifact(
-            ArtifactCreate(type="markdown", data=markdown, description="Summary", flow_run_id=run.id)
-        )
+        artifact = ArtifactCreate(type="markdown", data=markdown, description="Summary", flow_run_id=run.id)
+        client.create_artifact(artifact)
     except httpx.HTTPError as error:
         if isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error:  # an outage is told at the end
             log.warning("The Prefect server refused the summary: %s", error)
@@ -120,10 +117,10 @@ def name_run(name: str) -> None:
 
 def present(report: JobReport, publisher: Publisher) -> JobReport:
     """Write the output's page, show the summary, and tell automations of an output that is new."""
-    summary = JOBS[report.job].summarize(report)
+    summary = report.summarize()
     summary = replace(summary, lines=[*summary.lines, report.describe_counts()])
-    page = run_here(write_page, report, summary, publisher)
+    page = write_page(report, summary, publisher)
     if report.status == "ok":
-        run_here(announce_output, report, publisher.output)
+        announce_output(report, publisher.output)
     show(replace(summary, lines=[*summary.lines, *[f"Plots: {page}"] * bool(page)]), report.warning_texts())
     return report

@@ -1,7 +1,7 @@
 """The flow `tasklogs`."""
 
 from feedmill.flows.defining import job_flow
-from feedmill.flows.running import map_bundles, run, run_here
+from feedmill.flows.running import map_units, run
 from feedmill.flows.showing import present
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.report import TasklogsReport
@@ -12,9 +12,8 @@ from feedmill.tasks.common import claim_output
 @job_flow
 def tasklogs(config: TasklogsConfig) -> TasklogsReport:
     """Turn an NPU's task logs into tasks, a summary and a timeline, reusing every device that is unchanged."""
-    config = config.resolved()
     config.target.refuse_inside(config.input)
-    with run_here(claim_output, config.target, "tasklogs") as publisher:
+    with claim_output(config.target, "tasklogs") as publisher:
         plan = run(tasks.plan_devices, config)
-        done = map_bundles(tasks.match_logs, "Matching", plan.devices, plan.build, plan.execution)
+        done = map_units(tasks.match_logs, "Matching", plan.devices.units, plan.execution)
         return present(run(tasks.publish_tasklogs, plan, done, publisher), publisher)

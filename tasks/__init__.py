@@ -5,12 +5,16 @@ Importing this settles what must hold in a process before it runs any.
 
 import ast
 import functools
-import os
 import sys
 import threading
 from typing import Any
 
-os.environ.setdefault("DO_NOT_TRACK", "1")  # Prefect's telemetry has no other switch
+from feedmill.core.process import environment_default
+
+# Prefect reports its first import, its first flow and its first flow run.
+without_telemetry = functools.partial(environment_default, "DO_NOT_TRACK", "1")
+with without_telemetry():
+    import prefect  # noqa: F401
 
 
 def _parse_in_one_thread_at_a_time() -> None:

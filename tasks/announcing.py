@@ -21,7 +21,7 @@ class _Announced(Model):
     files_key: str
 
 
-@job_task()
+@job_task
 def announce_output(report: Report, output: Output) -> None:
     """Once for these files, also if the run that published them was killed before it could."""
     uri = storage.join(output.control_folder, "announced.json")

@@ -3,12 +3,13 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.context import FlowRunContext, TaskRunContext
+from prefect.futures import PrefectFuture
 from prefect.logging.handlers import APILogHandler
 from prefect.states import Completed
 
@@ -16,13 +17,10 @@ from feedmill.core import storage
 from feedmill.core.errors import FeedmillError, TransientStorageError
 from feedmill.core.publish.outputs import Output
 from feedmill.core.publish.publisher import Publisher
-from feedmill.core.reading.cutting import Subset
 from feedmill.core.report.manifest import Report
 from feedmill.core.report.pages import render_page
 from feedmill.core.report.summaries import Summary
-from feedmill.core.work.bundles import BuildBundle, BundleWork, DoneBundle
-from feedmill.core.work.receipts import Stage
-from feedmill.core.work.subsets import Build, Done, complete_subset
+from feedmill.core.work.units import AnyUnit, Done, complete
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -64,27 +62,39 @@ class Sealed:
         self.value = value
 
 
+class _Task(Task[Parameters, Result]):
+    def __call__(self, *arguments: Any, return_state: bool = False, **keywords: Any) -> Any:  # type: ignore[override]
+        """Prefect would give the caller of a Cached task its state in place of its result."""
+        sealed = (each if isinstance(each, PrefectFuture | Group) else Sealed(each) for each in arguments)
+        state = cast(Any, super()).__call__(*sealed, return_state=True, **keywords)
+        return state if return_state else state.result()
+
+    def with_options(self, **options: Any) -> Any:
+        copy = super().with_options(**options)
+        copy.__class__ = type(self)
+        return copy
+
+
 def job_task(
-    name: str | None = None, run_name: str | None = None
-) -> Callable[[Callable[Parameters, Result]], Task[Parameters, Result]]:
+    function: Callable[Parameters, Result], name: str | None = None, about: str | None = None, run_name: str = ""
+) -> Task[Parameters, Result]:
     """A task that is retried after transient storage errors only. Receipts are its only cache."""
 
-    def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
-        @functools.wraps(function)
-        def unsealing(*arguments: Any, **keywords: Any) -> Result:
-            return function(*(each.value if isinstance(each, Sealed) else each for each in arguments), **keywords)
+    @functools.wraps(function)
+    def unsealing(*arguments: Any, **keywords: Any) -> Result:
+        return function(*(each.value if isinstance(each, Sealed) else each for each in arguments), **keywords)
 
-        return task(
-            name=name,
-            task_run_name=run_name or name or function.__name__,
-            cache_policy=NO_CACHE,
-            persist_result=False,
-            retries=len(RETRY_DELAYS_SECONDS),
-            retry_delay_seconds=RETRY_DELAYS_SECONDS,
-            retry_condition_fn=_is_transient,
-        )(unsealing)
-
-    return decorate
+    unsealing.__name__ = unsealing.__qualname__ = name = name or function.__name__  # Prefect's task key starts with it
+    return _Task(
+        unsealing,
+        description=about,
+        task_run_name=run_name or name,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(RETRY_DELAYS_SECONDS),
+        retry_delay_seconds=RETRY_DELAYS_SECONDS,
+        retry_condition_fn=_is_transient,
+    )
 
 
 def cached_if(is_reused: bool, result: Result) -> Result:
@@ -92,34 +102,35 @@ def cached_if(is_reused: bool, result: Result) -> Result:
     return cast(Result, Completed(name="Cached", data=result)) if is_reused else result
 
 
-def _group_name(first: str, size: int) -> str:
-    return first + (f" and {size - 1} more" if size > 1 else "")
+class Group(Generic[AnyUnit]):
+    """The units of one mapped task. It is no dataclass, or Prefect and Dask would search all of it for futures."""
+
+    def __init__(self, units: list[AnyUnit]) -> None:
+        self.units, self.name = units, units[0].name + (f" and {len(units) - 1} more" if len(units) > 1 else "")
 
 
-class SubsetGroup:
-    """The subsets of one mapped task. It is no dataclass, or Prefect and Dask would search all of it for futures."""
-
-    def __init__(self, stage: Stage, subsets: list[Subset], build: Build, may_reuse: bool) -> None:
-        self.stage, self.subsets, self.build, self.may_reuse = stage, subsets, build, may_reuse
-        self.name = _group_name(subsets[0].name, len(subsets))
-
-    def complete(self) -> list[Done]:
-        done = [complete_subset(self.stage, subset, self.build, self.may_reuse) for subset in self.subsets]
-        return cached_if(all(item.reused for item in done), done)
+def _complete_group(group: Group[Any]) -> list[Done[Any]]:
+    done = list(map(complete, group.units))
+    return cached_if(all(item.reused for item in done), done)
 
 
-class BundleGroup:
-    """Like `SubsetGroup`, for subsets of whole files."""
-
-    def __init__(self, work: list[BundleWork], build: BuildBundle) -> None:
-        self.work, self.build, self.name = work, build, _group_name(work[0].bundle.name, len(work))
-
-    def complete(self) -> list[DoneBundle]:
-        done = [each.complete(self.build) for each in self.work]
-        return cached_if(all(item.reused for item in done), done)
+def unit_task(name: str, verb: str, about: str) -> Task[[Group[Any]], list[Done[Any]]]:
+    """A task that builds those of a group's units that have no receipt yet. Its runs' names start with `verb`."""
+    return job_task(_complete_group, name, about, f"{verb} {{group.name}}".strip())
 
 
-@job_task()
+def publishing_task(function: Callable[Parameters, Result], name: str, about: str) -> Task[Parameters, Result]:
+    """For a function whose last argument is the publisher. It is Cached if the right files were in place."""
+
+    @functools.wraps(function)
+    def publishing(*arguments: Any, **keywords: Any) -> Result:
+        report, publisher = function(*arguments, **keywords), keywords.get("publisher") or arguments[-1]
+        return cached_if(publisher.was_unchanged, report)
+
+    return job_task(publishing, name, about)
+
+
+@job_task
 def write_page(report: Report, summary: Summary, publisher: Publisher) -> str | None:
     """Store the report as a page beside the output, and say where."""
     publisher.check_locks()
@@ -128,7 +139,7 @@ def write_page(report: Report, summary: Summary, publisher: Publisher) -> str | 
     return uri
 
 
-@job_task()
+@job_task
 def claim_output(output: Output, job: str) -> Publisher:
     """Take the output's lock, and finish what a killed run left half published."""
     return Publisher(output, job)

@@ -1,28 +1,8 @@
 """The tasks of `tasklogs`."""
 
-from feedmill.core.publish.publisher import Publisher
-from feedmill.core.work.bundles import DoneBundle
 from feedmill.tasklogs import plan, publish
-from feedmill.tasklogs.config import TasklogsConfig
-from feedmill.tasklogs.plan import TasklogsPlan
-from feedmill.tasklogs.report import TasklogsReport
-from feedmill.tasks.common import BundleGroup, cached_if, job_task
+from feedmill.tasks.common import job_task, publishing_task, unit_task
 
-
-@job_task()
-def plan_devices(config: TasklogsConfig) -> TasklogsPlan:
-    """Find every device's folder."""
-    return plan.plan_devices(config)
-
-
-@job_task(run_name="match {group.name}")
-def match_logs(group: BundleGroup) -> list[DoneBundle]:
-    """Decode and pair the records of the devices that have no receipt yet."""
-    return group.complete()
-
-
-@job_task()
-def publish_tasklogs(devices: TasklogsPlan, done: list[DoneBundle], publisher: Publisher) -> TasklogsReport:
-    """Sum up all devices, and publish."""
-    report, is_unchanged = publish.publish_tasklogs(devices, done, publisher)
-    return cached_if(is_unchanged, report)
+plan_devices = job_task(plan.plan_devices, about="Find every device's folder.")
+match_logs = unit_task("match_logs", "match", "Decode and pair a device's records.")
+publish_tasklogs = publishing_task(publish.publish_tasklogs, "publish_tasklogs", "Sum up all devices, and publish.")

@@ -56,9 +56,8 @@ def find_files(dump: Dump, part: Part, step: Step, ranks: list[int], found: Find
         elif part == "batch" and (features := dump.batches().get((rank, step or 0))):
             of_others = (name for other in ranks for name in dump.batches().get((other, step or 0), ()))
             for feature in sorted(set(of_others) - features.keys()):
-                found.problem(
-                    "missing_file", f"{dump.path} has the feature {feature} of step {step}, but not on rank {rank}."
-                )
+                message = f"{dump.path} has the feature {feature} of step {step}, but not on rank {rank}."
+                found.problem("missing_file", message)
             by_name |= {_with_rank(name, rank, ranks): file for name, file in features.items()}
         else:
             found.problem("not_found", f"{dump.path} has no {part} of step {step} on rank {rank}.", rank=rank)

@@ -116,9 +116,8 @@ class Differences:
         )
 
     def _cosine(self) -> float | None:
-        test, golden, products = (
-            self.sums.get(name, 0) + self.sums.get("equal", 0) for name in ("test", "golden", "products")
-        )
+        equal = self.sums.get("equal", 0)
+        test, golden, products = (self.sums.get(name, 0) + equal for name in ("test", "golden", "products"))
         return (
             math.copysign(math.sqrt(Fraction(products) ** 2 / (test * golden)), products) if test and golden else None
         )

@@ -1,6 +1,7 @@
 """The work on a survey. `diff` and the flow share this, and differ only in how they run the pieces of work."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from feedmill.checkpoints.arrays import PartCheck
@@ -11,7 +12,7 @@ from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import NO_FACTS, Facts, StepJudge, conclude, drift
 from feedmill.checkpoints.survey import Side, Survey, take_survey
 from feedmill.core.errors import MissingFileError, NotReadyError
-from feedmill.core.work.workers import usable_cores
+from feedmill.core.work.workers import threads_for
 
 Work = TableCheck | TableComparison | PartCheck
 RunAll = Callable[[Sequence[Work]], list[Facts]]
@@ -112,8 +113,6 @@ def examine(config: DiffConfig, survey: Survey, run_all: RunAll, look_again: Cal
 
 def diff(config: DiffConfig) -> Facts:
     """The check as a plain call: it waits for nothing and stores nothing."""
-    config = config.resolved()
-    threads = config.workers or usable_cores()
-    return examine(
-        config, take_survey(config), lambda work: [each.run(threads) for each in work], lambda: take_survey(config)
-    )
+    threads = threads_for(config)
+    survey = partial(take_survey, config)
+    return examine(config, survey(), lambda work: [each.run(threads) for each in work], survey)

@@ -7,7 +7,7 @@ from typing import Any
 from feedmill.checkpoints.config import DiffConfig, Part
 from feedmill.checkpoints.differences import round_up
 from feedmill.checkpoints.dumps import Step
-from feedmill.checkpoints.findings import Findings
+from feedmill.checkpoints.findings import EXIT_STATUSES, Findings
 from feedmill.checkpoints.survey import Side, Survey
 from feedmill.core.errors import ConfigError
 
@@ -73,9 +73,7 @@ class StepJudge:
         ]
         for name in empty:
             self.found.at(table=name).warn("empty_table", f"Table {name} has no key.")
-        slots = {
-            f"{name}/{slot}": figures for name, table in tables.items() for slot, figures in table["slots"].items()
-        }
+        slots = {f"{name}/{slot}": each for name, table in tables.items() for slot, each in table["slots"].items()}
         facts = NO_FACTS | {"tables": tables}
         if golden is None:
             fails = any(_is_unhealthy(figures, self.config) for figures in slots.values())
@@ -86,9 +84,8 @@ class StepJudge:
                 self._warn_of_values(name, figures)
             fails = test.tables.keys() != golden.tables.keys() or any(map(_differs, slots.values()))
             for table in tables.values():
-                fails |= _shares_too_few_keys(table, self.config) or bool(
-                    table["slots_only_in_test"] or table["slots_only_in_golden"]
-                )
+                has_lone_slots = bool(table["slots_only_in_test"] or table["slots_only_in_golden"])
+                fails |= _shares_too_few_keys(table, self.config) or has_lone_slots
         if not fails and len(empty) == len(tables):
             self.found.problem("nothing_compared", f"Every table of {test.dump.path} is empty, so nothing was checked.")
         return facts, fails
@@ -120,9 +117,7 @@ def _passing_config(config: DiffConfig, steps: list[Facts]) -> Facts | None:
     one_sided = [
         value for facts in [*steps, *tables] for key, value in facts.items() if "_only_in_" in key and "keys" not in key
     ]
-    differing = [
-        (name, figures.get("least_atol")) for facts in steps for name, figures in _tolerated(facts) if _differs(figures)
-    ]
+    differing = [(name, own.get("least_atol")) for facts in steps for name, own in _tolerated(facts) if _differs(own)]
     overlap = min((table["key_overlap"] for table in tables), default=1)
     if any(one_sided) or not overlap or not all(isinstance(atol, float) for _, atol in differing):
         return None
@@ -140,7 +135,8 @@ def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, tuple[Facts, 
     found, good, bad = survey.found, *(("match", "mismatch") if config.golden else ("healthy", "unhealthy"))
     steps = {} if found.problems else steps
     failures = [(step, part) for step, (_, parts) in steps.items() for part, fails in parts.items() if fails]
-    verdict = ("incomplete" if found.may_pass_with_time else "invalid") if found.problems else bad if failures else good
+    unusable = "incomplete" if found.may_pass_with_time else "invalid"
+    verdict: Any = unusable if found.problems else bad if failures else good
     with_tables = [step for step, sides in survey.steps.items() if sides["test"].has_sparse_part]
     shown = failures[0][0] if failures else (with_tables or list(survey.steps))[-1]
     all_facts = [facts for facts, _ in steps.values()]
@@ -154,10 +150,10 @@ def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, tuple[Facts, 
         if verdict == "match" and config.is_stricter(key):
             raise ConfigError(f"{message} Its stricter bounds were applied to nothing. Correct or remove it.")
         found.warn("unused_tolerance", message)
-    test, golden = (
-        side.dump.task_config if (side := survey.steps[shown].get(name)) else {} for name in ("test", "golden")
-    )
+    sides = survey.steps[shown]
+    test, golden = (sides[name].dump.task_config if name in sides else {} for name in ("test", "golden"))
     return {
+        "status": "failed" if EXIT_STATUSES[verdict] else "ok",
         "verdict": verdict,
         "problems": found.problems,
         "warnings": sorted({warning["code"] for warning in found.warnings}),

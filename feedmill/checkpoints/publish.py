@@ -4,30 +4,30 @@ from functools import partial
 
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.export import write_export
-from feedmill.checkpoints.findings import EXIT_STATUSES
 from feedmill.checkpoints.judging import Facts
-from feedmill.checkpoints.plan import EXPORT_FOLDER, Outcome, identity, stage_of
+from feedmill.checkpoints.plan import EXPORT_FOLDER, CheckUnit, identity, stage_of
 from feedmill.checkpoints.report import CheckpointReport
 from feedmill.checkpoints.survey import Survey
 from feedmill.checkpoints.tables import Table
 from feedmill.core.hashing import key_of
-from feedmill.core.publish.outputs import report_basics
-from feedmill.core.publish.publisher import NewFile, Publisher
-from feedmill.core.report.manifest import InputFile, Rows, SubsetCounts
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.publish.staging import NewFile, Staging
+from feedmill.core.report.manifest import InputFile, Rows
+from feedmill.core.work.units import Done, count_reuse
+from feedmill.core.work.workers import threads_for
 
 
-def _count_keys(tables: list[Table], outcomes: list[Outcome]) -> int:
+def _count_keys(tables: list[Table], outcomes: list[Done[CheckUnit]]) -> int:
     """As their checks found them. No check counts the keys of a table that the golden side lacks."""
-    counted = {
-        each.table_file: each.facts[key] for each in outcomes for key in each.facts.keys() & {"keys", "keys_test"}
-    }
+    units = (item.unit for item in outcomes)
+    counted = {one.files[0].uri: one.facts[key] for one in units for key in one.facts.keys() & {"keys", "keys_test"}}
     return sum(counted.get(table.files[0].uri) or len(table.index()[1]) for table in tables)
 
 
 def publish_report(
-    config: CheckpointConfig, survey: Survey, facts: Facts, outcomes: list[Outcome], publisher: Publisher
-) -> tuple[CheckpointReport, bool]:
-    """Also for a bad verdict, so that an earlier good one does not stay. Says whether nothing had to be written."""
+    config: CheckpointConfig, survey: Survey, facts: Facts, outcomes: list[Done[CheckUnit]], publisher: Publisher
+) -> CheckpointReport:
+    """Also for a bad verdict, so that an earlier good one does not stay."""
     tables = dict[str, Table]()
     for step, sides in survey.steps.items():
         folder = EXPORT_FOLDER if len(survey.steps) == 1 else f"{EXPORT_FOLDER}/step-{step}"
@@ -42,18 +42,18 @@ def publish_report(
         for file in survey.files("test", "golden", "previous")
     ]
     rows = sum(table.stored_rows for table in tables.values())
-    report = CheckpointReport(
-        **report_basics("checkpoint", config),
-        status="failed" if EXIT_STATUSES[facts["verdict"]] else "ok",
-        outputs=[],
-        subsets=SubsetCounts(total=len(outcomes), reused=sum(outcome.reused for outcome in outcomes)),
-        rows=Rows() if facts["problems"] else Rows(read=rows, written=rows),
-        key=key_of(facts, {path: file.key for path, file in exports.items()}, [file.model_dump() for file in inputs]),
-        inputs=inputs,
-        **facts,
-    )
-    owed = {"keys": _count_keys([tables[path] for path in exports], outcomes)}
-    report, is_unchanged = publisher.publish_files(exports, report, config, owed)
+
+    def write(staging: Staging) -> None:
+        staging.owed = {"keys": _count_keys([tables[path] for path in exports], outcomes)}
+        staging.add_files(exports, threads_for(config))
+
+    known = facts | {
+        "subsets": count_reuse(outcomes),
+        "rows": Rows() if facts["problems"] else Rows(read=rows, written=rows),
+        "key": key_of(facts, {path: file.key for path, file in exports.items()}, list(map(dict, inputs))),
+        "inputs": inputs,
+    }
+    report = publisher.publish(CheckpointReport, config, known, write)
     if not facts["problems"]:
-        stage_of(config).keep_only(outcome.receipt for outcome in outcomes)
-    return report.model_copy(update={"warnings": facts["warnings"]}), is_unchanged
+        stage_of(config).keep_only(item.receipt for item in outcomes if config.keep_subsets)
+    return report.model_copy(update={"warnings": facts["warnings"]})

@@ -20,9 +20,8 @@ log = logging.getLogger("feedmill")
 
 def _markers(side: Side, marker: str) -> list[FileInfo]:
     folders = filter(None, {side.dump.checkpoint_folder(side.step), side.dump.path})
-    return [
-        file for folder in folders for file in side.dump.list_folder(folder).files if storage.name(file.uri) == marker
-    ]
+    files = (file for folder in folders for file in side.dump.list_folder(folder).files)
+    return [file for file in files if storage.name(file.uri) == marker]
 
 
 def _is_last(signal: FileInfo, files: list[FileInfo]) -> bool:
@@ -66,9 +65,8 @@ def _why_wait(config: CheckpointConfig, survey: Survey, quiet_seconds: float) ->
             is_whole_dump = config.step is None and not test.dump.is_checkpoint_folder
             has_signal = config.ready == "auto" and _has_trainers_signal(test, is_whole_dump)
             if not has_signal or _lacks_something(sides):
-                return (
-                    f"{test.dump.path} has no end signal, and has not been quiet for {config.quiet_seconds:g} seconds."
-                )
+                seconds = config.quiet_seconds
+                return f"{test.dump.path} has no end signal, and has not been quiet for {seconds:g} seconds."
     return None
 
 

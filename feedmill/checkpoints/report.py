@@ -2,44 +2,88 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Literal
 
+from pydantic import ConfigDict, Field
+from typing_extensions import TypedDict
+
+from feedmill.checkpoints.config import Part
+from feedmill.checkpoints.figures import SlotFigures, TableFigures
 from feedmill.checkpoints.findings import EXIT_STATUSES, Finding, Verdict
 from feedmill.checkpoints.judging import Facts
-from feedmill.core.errors import FeedmillError
+from feedmill.core.errors import ExitStatus
 from feedmill.core.publish.outputs import PAGE
-from feedmill.core.report.manifest import Report
+from feedmill.core.report.manifest import FORMAT_VERSION, FailedRunError, Report, Result
 from feedmill.core.report.summaries import Bar, Chart, Summary, count, name_some
 
 SHOWN_FINDINGS = 20
 
 
-class CheckpointReport(Report):
-    """Its further fields are those of `diff`. Its rows are the dump's stored rows, and its subsets pieces of work."""
+Absent = Field(None, exclude_if=lambda value: value is None)
 
-    row_word, subset_word = "stored row", "check"
 
+class Divergence(TypedDict):
+    step: int | None
+    part: Part
+
+
+class StepVerdicts(TypedDict):
+    step: int | None
+    parts: dict[Part, Verdict]
+
+
+class DiffReport(Result):
+    """`tables` and the arrays are those of `step`: the first that diverges, or else the last."""
+
+    model_config = ConfigDict(extra="allow")
+
+    job: str = "diff"
+    format_version: int = FORMAT_VERSION
+    status: Literal["ok", "failed"] = "ok"
     verdict: Verdict
+    problems: list[Finding]
+    warnings: list[str]
+    """The codes of `notes`."""
     notes: list[Finding]
+    steps: list[StepVerdicts]
+    first_divergence: Divergence | None
+    passing_config: Facts | None
+    task_config_differences: dict[str, dict[str, str]]
+    step: int | None
+    tables: dict[str, TableFigures]
+    tables_only_in_test: list[str]
+    tables_only_in_golden: list[str]
+    variables: dict[str, SlotFigures] | None = Absent
+    features: dict[str, SlotFigures] | None = Absent
+    losses: dict[str, SlotFigures] | None = Absent
+    drift: Facts | None = Absent
+
+    def summarize(self) -> Summary:
+        facts = self.model_dump(mode="json")
+        return Summary(list(describe(facts)), charts=_charts(facts["tables"]))
+
+    def warning_texts(self) -> list[str]:
+        return [note["message"] for note in self.notes]
+
+    def exit_status(self) -> ExitStatus:
+        return EXIT_STATUSES[self.verdict]
+
+
+class CheckpointReport(DiffReport, Report):
+    """Its rows are the dump's stored rows, and its subsets checks."""
+
+    row_word, subset_word, libraries = "stored row", "check", ()
 
     def describe_use(self) -> str:
         return ""
 
-    def warning_texts(self) -> list[str]:
-        """`warnings` has only their codes."""
-        return [note["message"] for note in self.notes]
 
+class VerdictError(FailedRunError):
+    report: CheckpointReport
 
-class VerdictError(FeedmillError):
-    """Fails the flow run, and carries the report."""
-
-    has_report = True
-
-    def __init__(self, report: CheckpointReport) -> None:
-        super().__init__(report)
-        self.report, self.exit_status = report, EXIT_STATUSES[report.verdict]
-
-    def __str__(self) -> str:
-        return f"The verdict is {self.report.verdict}. See {self.report.folder}/{PAGE}."
+    @classmethod
+    def of(cls, report: CheckpointReport) -> "VerdictError":
+        return cls(f"The verdict is {report.verdict}. See {report.folder}/{PAGE}.", report)
 
 
 def _some(names: list[str], total: int) -> str:
@@ -55,9 +99,8 @@ def _one_sided(facts: Facts, what: str, indent: str = "") -> Iterator[str]:
 
 def _health(name: str, figures: Facts) -> str:
     norm = f", L2 norm {figures['l2_norm']:.4g}" if "l2_norm" in figures else ""
-    return (
-        f"  {name}: {figures['nan']:,} NaN, {figures['inf']:,} infinite, largest {figures['max_magnitude']:.4g}{norm}"
-    )
+    largest = figures["max_magnitude"]
+    return f"  {name}: {figures['nan']:,} NaN, {figures['inf']:,} infinite, largest {largest:.4g}{norm}"
 
 
 def _slot(name: str, slot: Facts, shared: int) -> Iterator[str]:
@@ -114,9 +157,8 @@ def _arrays(report: Facts, kind: str) -> Iterator[str]:
 
 def describe(report: Facts) -> Iterator[str]:
     first, steps = report["first_divergence"], [each["step"] for each in report["steps"] if each["step"] is not None]
-    where = (
-        f", first in {first['part']}" + ("" if first["step"] is None else f" at step {first['step']}") if first else ""
-    )
+    at_step = f" at step {first['step']}" if first and first["step"] is not None else ""
+    where = f", first in {first['part']}{at_step}" if first else ""
     yield f"{report['verdict'].upper()}{where}" + (f" (steps checked: {', '.join(map(str, steps))})" if steps else "")
     yield from (f"{problem['code']}: {problem['message']}" for problem in report["problems"][:SHOWN_FINDINGS])
     if len(report["problems"]) > SHOWN_FINDINGS:
@@ -136,9 +178,8 @@ def describe(report: Facts) -> Iterator[str]:
         import yaml
 
         yield "If both runs are good, this config would pass them:"
-        yield from (
-            f"  {line}" for line in yaml.safe_dump(passing, default_flow_style=None, allow_unicode=True).splitlines()
-        )
+        text = yaml.safe_dump(passing, default_flow_style=None, allow_unicode=True)
+        yield from (f"  {line}" for line in text.splitlines())
 
 
 def _charts(tables: Facts) -> list[Chart]:
@@ -159,8 +200,3 @@ def _charts(tables: Facts) -> list[Chart]:
         Chart.of_counts("Keys", {name: table["keys"] for name, table in tables.items() if "keys" in table}),
         Chart("Largest magnitude", largest),
     ]
-
-
-def summarize(report: Report) -> Summary:
-    facts = report.model_dump(mode="json")
-    return Summary(list(describe(facts)), charts=_charts(facts["tables"]))

@@ -140,9 +140,8 @@ class _Checker:
         if not ranks:
             return {folder: entries}
         if len(ranks) < (expected := max(max(ranks) + 1, self._ranks)):
-            found.problem(
-                "missing_file", f"{folder}/rank{next(r for r in range(expected) if r not in ranks)} is missing."
-            )
+            absent = next(rank for rank in range(expected) if rank not in ranks)
+            found.problem("missing_file", f"{folder}/rank{absent} is missing.")
         return {ranks[rank]: self._folders(ranks[rank], found) for rank in sorted(ranks)}
 
     def table(self, name: str, folders: list[str], found: Findings) -> Table | None:
@@ -159,9 +158,8 @@ class _Checker:
         for slot in sorted(names - {KEYS}):
             dims = {piece[slot].dim for piece in pieces if piece[slot].rows} or {pieces[0][slot].dim}
             if len(dims) > 1:
-                found.at(slot=slot).problem(
-                    "bad_attribute", f"The parts of {name}/{slot} have the dims {sorted(dims)}."
-                )
+                message = f"The parts of {name}/{slot} have the dims {sorted(dims)}."
+                found.at(slot=slot).problem("bad_attribute", message)
                 return None
             slots[slot] = Slot(dims.pop(), [file for piece in pieces for file in piece[slot].files])
         keys = [[file for piece in layer for file in piece[KEYS].files] for layer in stored]
@@ -180,9 +178,8 @@ class _Checker:
         if not saves or saves[0][0] != "base" or saves[-1] != ("delta", int(name["step"])):
             found.problem("missing_file", f"{index_uri} is missing or broken, or lists no base and {name[0]}.")
             return []
-        matches = map(
-            CHECKPOINT_NAME.fullmatch, map(storage.name, self._dump.list_folder(storage.parent(folder)).folders)
-        )
+        neighbours = self._dump.list_folder(storage.parent(folder)).folders
+        matches = map(CHECKPOINT_NAME.fullmatch, map(storage.name, neighbours))
         siblings = {
             ("delta" if each["delta"] else "base", int(each["step"])): storage.join(storage.parent(folder), each[0])
             for each in matches

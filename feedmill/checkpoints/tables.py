@@ -82,9 +82,8 @@ class Slot:
             try:
                 # Populating reads the file in order, where later faults would jump around in it.
                 flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-                return np.frombuffer(mmap.mmap(file.fileno(), self.size_bytes, flags, mmap.PROT_READ), VALUE).reshape(
-                    -1, self.dim
-                )
+                mapped = mmap.mmap(file.fileno(), self.size_bytes, flags, mmap.PROT_READ)
+                return np.frombuffer(mapped, VALUE).reshape(-1, self.dim)
             except ValueError as error:
                 raise NotReadyError(f"{uri} changed while it was read. Run again.") from error
 

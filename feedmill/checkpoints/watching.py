@@ -5,10 +5,10 @@ rewritten step or a new golden side finds none. Only a manifest with a final ver
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
 from feedmill.checkpoints.dumps import CHECKPOINT_NAME, MODELS, Dump, Step
@@ -20,23 +20,27 @@ from feedmill.core import storage
 from feedmill.core.errors import BusyError, ConfigError, FeedmillError
 from feedmill.core.hashing import key_of
 from feedmill.core.publish.outputs import HIDDEN_FOLDER
-from feedmill.core.settings import JobConfig, Text
+from feedmill.core.settings import RunSettings
 from feedmill.core.storage import locks
-from feedmill.plans.config import Plan
 
 RunCheck = Callable[[CheckpointConfig], CheckpointReport]
 
 DEFAULT_OUTPUT = "feedmill-checks"
 IDENTITY_LETTERS = 16
 
-_OPTIONS = set(DiffConfig.model_fields) - set(JobConfig.model_fields) - {"test", "step"} | {"export"}
+_OPTIONS = set(DiffConfig.model_fields) - set(RunSettings.model_fields) - {"test", "step"} | {"export"}
 
 
-class NotifyConfig(CheckpointConfig):
-    """Have a served feedmill check a dump. Keys that are given here win over those of the plan's watch."""
+class Watches(Protocol):
+    """A plan."""
 
-    output: Text = DEFAULT_OUTPUT
-    """The folder that gets a folder for each result. By default the watch's, or else one where `feedmill up` runs."""
+    @property
+    def uri(self) -> str: ...
+
+    @property
+    def watch(self) -> Mapping[str, object]: ...
+
+    def watch_config(self, name: str, changes: dict[str, Any]) -> Any: ...
 
 
 def _inside(path: str, folder: str) -> str | None:
@@ -64,7 +68,7 @@ def _of_folder(config: CheckpointConfig, folder: str) -> CheckpointConfig:
     return config.model_copy(update={"test": folder, "golden": golden})
 
 
-def config_for(path: str, step: Step, plan: Plan | None, settings: dict[str, Any]) -> CheckpointConfig:
+def config_for(path: str, step: Step, plan: Watches | None, settings: dict[str, Any]) -> CheckpointConfig:
     """With the keys of the watch that holds `path`, if the plan has watches."""
     path, settings = storage.absolute(path, is_any_scheme=True), settings | {"step": step}
     watched = {name: plan.watch_config(name, {}).test for name in plan.watch} if plan else {}
@@ -76,7 +80,7 @@ def config_for(path: str, step: Step, plan: Plan | None, settings: dict[str, Any
         raise ConfigError(
             f"No watch of {plan.uri} holds {path}, so its golden side is unknown. Add one, or set output and golden."
         )
-    return _of_folder(CheckpointConfig.parse({"output": DEFAULT_OUTPUT, **settings, "test": path}).resolved(), path)
+    return _of_folder(CheckpointConfig.parse({"output": DEFAULT_OUTPUT, **settings, "test": path}), path)
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,7 @@ class Sighting:
         """Of an earlier run on these very files. It may be `incomplete`."""
         manifest = None if self.config.force else self.check_config().target.read_manifest()
         is_of_these = manifest and sorted((file.path, file.fingerprint) for file in manifest.inputs) == self._listing
-        return CheckpointReport.model_validate(manifest.model_dump()) if manifest and is_of_these else None
+        return CheckpointReport(**dict(manifest)) if manifest and is_of_these else None
 
     def result(self) -> CheckpointReport | None:
         return report if (report := self.report()) and report.verdict != "incomplete" else None

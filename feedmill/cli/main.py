@@ -1,5 +1,6 @@
 """The `feedmill` command. It imports only the command that is asked for, so that help comes at once."""
 
+import gc
 import importlib
 import os
 import signal
@@ -7,21 +8,14 @@ import sys
 import traceback
 from typing import NoReturn
 
-from feedmill import __version__
-from feedmill.cli import process, terminal
+from feedmill.cli import terminal
+from feedmill.core import process
 from feedmill.core.errors import ConfigError, ExitStatus, FeedmillError, describe_fault
+from feedmill.core.version import VERSION
+from feedmill.jobs import JOBS, TOOLS
 
 # name: (module in this package, summary)
-COMMANDS = {
-    "tokenize": ("corpus", "turn a corpus into Megatron .bin/.idx datasets"),
-    "merge": ("corpus", "join existing Megatron datasets"),
-    "preview": ("corpus", "show a tokenize config's first rows as the model will see them"),
-    "records": ("records", "turn tables into a feature map and TFRecords"),
-    "recipe": ("records", "draft a recipe for a table"),
-    "checkpoint": ("checkpoints", "wait for an embedding dump, then check or compare it"),
-    "diff": ("checkpoints", "check or compare embedding dumps at once, without Prefect"),
-    "tasklogs": ("profiles", "match an NPU's task logs into tasks, a summary and a timeline"),
-    "serving": ("profiles", "merge an LLM server's profiles into a trace and request latencies"),
+OWN_COMMANDS = {
     "up": ("operations", "serve every job, and a plan's schedules, with Prefect's UI"),
     "nightly": ("operations", "run one night of a plan now"),
     "notify": ("operations", "have a served feedmill check a new embedding dump"),
@@ -29,6 +23,7 @@ COMMANDS = {
     "inspect": ("examine", "show what an output holds"),
     "verify": ("examine", "check that an output is whole"),
 }
+COMMANDS = JOBS.entries | TOOLS.entries | OWN_COMMANDS
 
 
 def _usage() -> str:
@@ -39,10 +34,14 @@ def _usage() -> str:
 def _dispatch(words: list[str]) -> ExitStatus:
     command = words[0] if words else "--help"
     if command in ("-h", "--help", "--version"):
-        terminal.say(f"feedmill {__version__}" if command == "--version" else _usage())
+        terminal.say(f"feedmill {VERSION}" if command == "--version" else _usage())
         return ExitStatus.DONE
     if command not in COMMANDS:
         raise ConfigError(f"Unknown command {command}. The commands are {', '.join(COMMANDS)}.")
+    if command not in OWN_COMMANDS:
+        from feedmill.cli.jobs import run_job, run_tool
+
+        return (run_tool if command in TOOLS.entries else run_job)(command, words[1:])
     module = importlib.import_module(f"feedmill.cli.{COMMANDS[command][0]}")
     return ExitStatus(getattr(module, command)(words[1:]))
 
@@ -68,6 +67,14 @@ def run(words: list[str]) -> ExitStatus:
     return status
 
 
+def _leave(status: int) -> NoReturn:
+    if (connection := sys.modules.get("feedmill.flows.connection")) and connection.outage.since:
+        gc.collect()  # which frees the workers' semaphores
+        os._exit(status)  # Prefect would try for minutes to send its last events
+    gc.freeze()  # or the last collection would walk through everything that was imported
+    sys.exit(status)
+
+
 def main() -> NoReturn:
     process.set_up()
     try:
@@ -75,4 +82,4 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os._exit(128 + signal.SIGPIPE)
-    process.leave(status)
+    _leave(status)

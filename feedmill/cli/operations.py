@@ -9,16 +9,15 @@ from typing import Any
 
 import yaml
 
-from feedmill.checkpoints.watching import NotifyConfig
 from feedmill.cli import terminal
-from feedmill.cli.jobs import call_flow
-from feedmill.cli.options import Parser, parse_values, whole_number
+from feedmill.cli.jobs import run_flow
+from feedmill.cli.options import Parser, parse_config, whole_number
 from feedmill.core.errors import ConfigError, ExitStatus
+from feedmill.core.process import prepare_for_prefect
 from feedmill.deployments.specs import DEFAULT_NAME, deployment_specs, prefect_yaml
-from feedmill.flows.server import prepare_environment, stored_password
 from feedmill.plans.config import Plan
 from feedmill.plans.history import Nights
-from feedmill.plans.run_night import NightFailedError, chosen_jobs
+from feedmill.plans.run_night import chosen_jobs
 
 NAME_FLAG: dict[str, Any] = {
     "default": DEFAULT_NAME,
@@ -40,9 +39,10 @@ def up(words: list[str]) -> ExitStatus:
     parser.add_argument("--port", type=whole_number, default=4200, help="of the server that it starts (default: 4200)")
     plan, arguments = _parse_with_plan(parser, words)
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "INFO")
-    prepare_environment()
+    prepare_for_prefect()
     specs = deployment_specs(plan, arguments.name)
     from feedmill.deployments.up import serve
+    from feedmill.flows.server import stored_password
 
     def announce(address: str) -> None:
         password = stored_password()
@@ -65,7 +65,7 @@ def deployments(words: list[str]) -> ExitStatus:
     parser = Parser("deployments", "Print the deployments of `feedmill up` as a prefect.yaml for a work pool.")
     parser.add_argument("--work-pool", default="feedmill", help="its name (default: feedmill)")
     plan, arguments = _parse_with_plan(parser, words)
-    prepare_environment()
+    prepare_for_prefect()
     print(prefect_yaml(plan, arguments.name, arguments.work_pool), end="")
     return ExitStatus.DONE
 
@@ -105,27 +105,16 @@ def nightly(words: list[str]) -> ExitStatus:
     if arguments.dry_run:
         _print_night_ahead(plan, date, names, arguments.json)
         return ExitStatus.DONE
-    try:
-        report, status = call_flow("feedmill.flows.plans.nightly", plan.uri, date, arguments.only), ExitStatus.DONE
-    except NightFailedError as error:
-        report, status = error.report, error.exit_status
-    if arguments.json:
-        terminal.print_json(report.model_dump(mode="json"))
-    else:
-        terminal.show(report.summarize())
-    for warning in report.warnings:
-        terminal.tell(f"Warning: {warning}")
-    return status
+    return run_flow("feedmill.flows.plans.nightly", plan.uri, date, arguments.only, as_json=arguments.json)
 
 
 def notify(words: list[str]) -> ExitStatus:
-    values, arguments = parse_values("notify", NotifyConfig, words, {"--name": NAME_FLAG}, positional_keys=("test",))
-    config = NotifyConfig.parse(values).resolved()
-    given = {key.replace("-", "_") for key in values} - {"test", "step"}
-    prepare_environment()
+    prepare_for_prefect()
     from feedmill.deployments import notifying
 
-    run = notifying.notify(config.test, config.step, config.model_dump(mode="json", include=given), arguments.name)
+    model = notifying.NotifyConfig
+    config, arguments = parse_config("notify", model, words, {"--name": NAME_FLAG}, (model.input_key,))
+    run = notifying.notify(config, arguments.name)
     if arguments.json:
         terminal.print_json({"job": "notify", "status": "ok"} | asdict(run))
     else:

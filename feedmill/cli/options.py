@@ -1,6 +1,7 @@
 """From a config model to flags, and from a YAML file, flags and `key=value` words to a config."""
 
 import argparse
+import functools
 import glob
 import os
 import re
@@ -14,15 +15,14 @@ from pydantic.fields import FieldInfo
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
-from feedmill.core.settings import JobConfig, describe_field, nearest, own_fields_first
+from feedmill.core.forms import describe_field, own_fields_first
+from feedmill.core.settings import Settings, nearest
 from feedmill.core.yaml_text import load_yaml
 
-Config = TypeVar("Config", bound=JobConfig)
+Config = TypeVar("Config", bound=Settings)
 
 Flags = dict[str, dict[str, Any]]
 """A command's flags that are not config keys, with their arguments for argparse."""
-JOB_FLAGS: Flags = {"--dry-run": {"action": "store_true", "help": "show what a run would do, and write nothing"}}
-
 YAML_ENDINGS = (".yaml", ".yml")
 # Hydra puts a plus before a key that the file does not have.
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
@@ -74,18 +74,24 @@ def describe_default(field: FieldInfo) -> str:
     return yaml.safe_dump(field.default, default_flow_style=True, allow_unicode=True).removesuffix("...\n").strip()
 
 
+@functools.cache
+def _fields(model: type[Settings]) -> dict[str, FieldInfo]:
+    """Also under the names that a replaced tool gives them."""
+    return own_fields_first(model) | {theirs: model.model_fields[ours] for theirs, ours in model.renamed_keys.items()}
+
+
 def _flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def make_parser(command: str, model: type[JobConfig], own_flags: Flags, positional_keys: tuple[str, ...]) -> Parser:
+def make_parser(command: str, model: type[Settings], own_flags: Flags, positional_keys: tuple[str, ...]) -> Parser:
     first = "".join(f"[{key.upper()}] " for key in positional_keys)
     parser = Parser(command, model.__doc__, f"%(prog)s {first}[CONFIG.yaml] [key=value ...] [--some-key VALUE ...]")
     parser.add_argument("paths", nargs="*", metavar="CONFIG.yaml", help="a file with any of the keys below")
     for flag, details in own_flags.items():
         parser.add_argument(flag, **details)
     keys = parser.add_argument_group("keys")
-    for key, field in own_fields_first(model).items():
+    for key, field in _fields(model).items():
         default = describe_default(field)
         note = "" if default in ("", "false") else " (required)" if field.is_required() else f" (default: {default})"
         options: dict[str, Any] = {"metavar": "VALUE"}
@@ -93,27 +99,24 @@ def make_parser(command: str, model: type[JobConfig], own_flags: Flags, position
             options = {"nargs": "?", "const": True, "metavar": "false"}
         elif takes(field, list):
             options |= {"nargs": "+", "action": "extend"}
-        text = (describe_key(field) + note).replace("%", "%%")
-        keys.add_argument(_flag(key), dest=key, default=argparse.SUPPRESS, help=text, **options)
+        text = f"The same as {_flag(ours)}." if (ours := model.renamed_keys.get(key)) else describe_key(field) + note
+        keys.add_argument(_flag(key), dest=key, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
+    for key in model.ignored_keys:
+        keys.add_argument(
+            _flag(key), dest=key, default=argparse.SUPPRESS, help="Has no effect.", nargs="?", metavar="VALUE"
+        )
     return parser
 
 
-def _first_key(model: type[JobConfig]) -> str:
-    return next(key for key in ("input", "train", "test") if key in model.model_fields)
-
-
-def _read_file(path: str, model: type[JobConfig]) -> dict[str, Any]:
+def _read_file(path: str, model: type[Settings]) -> dict[str, Any]:
     uri = storage.absolute(path)
     if not storage.stat(uri) and storage.list_folder(uri) != storage.Listing([], []):
-        raise ConfigError(
-            f"{path} is a folder, not a config. Give it with its key, such as {_first_key(model)}={path}."
-        )
+        raise ConfigError(f"{path} is a folder, not a config. Give it with its key, such as {model.input_key}={path}.")
     data = storage.read_bytes(uri)
     loaded = load_yaml(data, uri) or {}
     if not isinstance(loaded, dict):
         raise ConfigError(f"{uri} is not a config: it must hold lines of the form `key: value`.")
-    if "columns" in loaded and "recipe" in model.model_fields:
-        raise ConfigError(f"{path} is a recipe, not a config. Write recipe={path}.")
+    model.check_file(path, loaded)
     values = {}
     for written, value in loaded.items():
         key = str(written).replace("-", "_")
@@ -121,7 +124,7 @@ def _read_file(path: str, model: type[JobConfig]) -> dict[str, Any]:
     return values
 
 
-def _override(values: dict[str, Any], path: str, text: str, model: type[JobConfig]) -> None:
+def _override(values: dict[str, Any], path: str, text: str, model: type[Settings]) -> None:
     key, *below = path.split(".")
     key = key.replace("-", "_")
     # A path or a name is taken as typed, even if YAML would read a part of it as a comment or a mapping.
@@ -138,22 +141,25 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
-def _sort_words(words: list[str], model: type[JobConfig], own_flags: Flags) -> tuple[list[str], list[tuple[str, str]]]:
+def _sort_words(
+    words: list[str], model: type[Settings], own_flags: Flags, takes_paths: bool
+) -> tuple[list[str], list[tuple[str, str]]]:
     """The words for argparse, with flags in one spelling, and the `key=value` pairs."""
     for_argparse, overrides, awaits_value, takes_more = [], [], False, False
+    fields = _fields(model)
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             key = name.replace("-", "_")
-            field = model.model_fields.get(key)
-            if not field and _flag(key) not in ("--json", "--help", *own_flags):
-                raise ConfigError(f"Unknown flag --{name}.{nearest(_flag(key), list(map(_flag, model.model_fields)))}")
+            field = fields.get(key)
+            if not field and key not in model.ignored_keys and _flag(key) not in ("--json", "--help", *own_flags):
+                raise ConfigError(f"Unknown flag --{name}.{nearest(_flag(key), list(map(_flag, fields)))}")
             for_argparse.append(_flag(key) + equals + value)
             awaits_value = field is not None and not equals and not takes(field, bool)
             takes_more = field is not None and not equals and takes(field, list)
             continue
         # A shell's pattern can give paths that look like settings: --input lang=de/a.jsonl lang=en/a.jsonl
-        is_value = awaits_value or (takes_more and bool(glob.glob(word))) or os.path.exists(word)
+        is_value = awaits_value or os.path.exists(word) or ((takes_more or takes_paths) and bool(glob.glob(word)))
         if (pair := _OVERRIDE.fullmatch(word)) and not is_value:
             overrides.append((pair[1], pair[2]))
         elif word.endswith(YAML_ENDINGS) and not awaits_value:
@@ -164,11 +170,11 @@ def _sort_words(words: list[str], model: type[JobConfig], own_flags: Flags) -> t
     return for_argparse, overrides
 
 
-def parse_values(
-    command: str, model: type[JobConfig], words: list[str], own_flags: Flags, positional_keys: tuple[str, ...]
-) -> tuple[dict[str, Any], argparse.Namespace]:
+def parse_config(
+    command: str, model: type[Config], words: list[str], own_flags: Flags, positional_keys: tuple[str, ...] = ()
+) -> tuple[Config, argparse.Namespace]:
     """Flags win over the file, and `key=value` over both."""
-    for_argparse, overrides = _sort_words(words, model, own_flags)
+    for_argparse, overrides = _sort_words(words, model, own_flags, bool(positional_keys))
     arguments = make_parser(command, model, own_flags, positional_keys).parse_intermixed_args(for_argparse)
     files = [path for path in arguments.paths if path.endswith(YAML_ENDINGS) or not positional_keys]
     others = [path for path in arguments.paths if path not in files]
@@ -178,8 +184,9 @@ def parse_values(
         raise ConfigError(f"{key} is given twice: as a path and as a key. Keep one.")
     values = (_read_file(files[0], model) if files else {}) | dict(zip(positional_keys, others, strict=False))
     for key, value in vars(arguments).items():
-        if field := model.model_fields.get(key):
-            values[key] = load_yaml(value, _flag(key), model.is_free_form(key)) if takes(field, dict) else value
+        if (field := _fields(model).get(key)) or key in model.ignored_keys:
+            is_mapping = field and takes(field, dict)
+            values[key] = load_yaml(value, _flag(key), model.is_free_form(key)) if is_mapping else value
     for path, text in dict(overrides).items():
         is_list = (field := model.model_fields.get(path.replace("-", "_"))) and takes(field, list)
         if is_list and (earlier := [other for key, other in overrides if key == path and other != text]):
@@ -189,15 +196,4 @@ def parse_values(
     for key, value in values.items():
         if isinstance(value, str) and "${" in value:
             raise ConfigError(f"{key}: feedmill does not fill in ${{...}}. Write the value out.")
-    return values, arguments
-
-
-def parse_job(
-    command: str,
-    model: type[Config],
-    words: list[str],
-    own_flags: Flags = JOB_FLAGS,
-    positional_keys: tuple[str, ...] = (),
-) -> tuple[Config, argparse.Namespace]:
-    values, arguments = parse_values(command, model, words, own_flags, positional_keys)
-    return model.parse(values).resolved(), arguments
+    return model.parse(values), arguments

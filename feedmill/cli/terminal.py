@@ -1,16 +1,22 @@
 """What the user sees. Results go to standard output, and all else to standard error."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feedmill.core import progress
+from feedmill.core.errors import ExitStatus
 from feedmill.core.report.summaries import Summary, shorten
 
+if TYPE_CHECKING:
+    from feedmill.core.report.manifest import Result
+
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_MARKED, IN_GREEN = re.compile("⟦[^⟧]*⟧"), "\x1b[32m\\g<0>\x1b[0m"
 
 
 def harmless(text: str) -> str:
@@ -20,7 +26,8 @@ def harmless(text: str) -> str:
 
 def say(*lines: str) -> None:
     for line in lines:
-        print(harmless(line))
+        text = harmless(line)
+        print(_MARKED.sub(IN_GREEN, text) if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text)
 
 
 def tell(line: str) -> None:
@@ -43,12 +50,15 @@ def show(summary: Summary) -> None:
         say("")
 
 
-def size(size_bytes: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size_bytes < 1000:
-            return f"{size_bytes:.0f} bytes" if unit == "bytes" else f"{size_bytes:.1f} {unit}"
-        size_bytes /= 1000
-    return f"{size_bytes:,.1f} TB"
+def print_result(result: "Result", as_json: bool, *last_lines: str) -> ExitStatus:
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    else:
+        show(result.summarize())
+        say(*last_lines)
+    for warning in result.warning_texts():
+        tell(f"Warning: {warning}")
+    return result.exit_status()
 
 
 @contextmanager

@@ -18,8 +18,6 @@ class FeedmillError(Exception):
     """The message says where, what, and what to change."""
 
     exit_status = ExitStatus.REFUSED
-    has_report = False
-    """Whether the run has shown a report that says why it failed."""
 
     def __repr__(self) -> str:
         """Prefect logs this, which must not spell out a whole report."""

@@ -1,12 +1,11 @@
 """How far input may go. Each limit lies well above real data, and keeps a wrong file from taking all memory."""
 
 import io
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Buffer
 
 from feedmill.core.errors import InputError
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 MOST_RECORD_BYTES = 256 * 10**6
 MOST_NESTING = 100
@@ -37,7 +36,7 @@ class ShortLines(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Buffer) -> int:
         target = memoryview(buffer).cast("B")
         count = int(self._raw.readinto(target))
         # Looking for the last line feed copies what it searches, and mostly finds it near the end.

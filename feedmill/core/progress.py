@@ -1,7 +1,7 @@
 """How far a run is, and whether it should stop. Both travel in the context, which task threads inherit."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -55,3 +55,9 @@ def advance(size_bytes: int) -> None:
     check()
     for display in _displays.get():
         display.advance(size_bytes)
+
+
+def counted(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    for block in blocks:
+        advance(len(block))
+        yield block

@@ -3,34 +3,30 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from hashlib import sha256
 from typing import IO
 
 import numpy as np
 
 from feedmill.core import progress, storage
 from feedmill.core.arrays import Array
-from feedmill.core.hashing import hash_blocks
-from feedmill.core.publish.swapping import Staging
-from feedmill.core.report.manifest import OutputFile
-from feedmill.core.work.subsets import Done
-from feedmill.core.work.workers import map_in_order
-from feedmill.corpus.joining import EarlyJoin
+from feedmill.core.publish.staging import Staging
+from feedmill.core.work.subsets import DoneSubset
+from feedmill.core.work.workers import map_in_order, threads_for
 from feedmill.corpus.megatron.indexed import DatasetSummary, Index, IndexBuilder, counts_in_files, counts_of, spool
-from feedmill.corpus.megatron.keys import IGNORED, PACKS_SUFFIX
+from feedmill.corpus.megatron.names import IGNORED, PACKS_SUFFIX
 from feedmill.corpus.megatron.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
 from feedmill.corpus.plan import TokenizePlan
 
 FETCHED_AT_ONCE = 16
-MOST_BYTES_READ_FOR_SHA256 = 10**9
 
 
 class Assembly:
     """Of one source's subsets. Its datasets' names start with `stem`."""
 
-    def __init__(self, plan: TokenizePlan, done: list[Done], staging: Staging, stem: str) -> None:
+    def __init__(self, plan: TokenizePlan, done: list[DoneSubset], staging: Staging, stem: str) -> None:
         self._plan, self._done, self._staging, self._stem = plan, done, staging, stem
         self._handler, self._stage = plan.build.handler, plan.work.stage
+        self._receipts = [item.receipt for item in done]
         self._packs = self._plan_packs() if plan.config.pack else None
 
     @property
@@ -43,17 +39,15 @@ class Assembly:
             with self._staging.create(self._stem + PACKS_SUFFIX) as writer:
                 self._packs.write_boundaries(writer)
         names = [*self._handler.datasets, *self._handler.masks]
-        datasets = list(map_in_order(self.write_dataset, names, self._plan.threads_for_merging))
-        files = {file.path: file for file in self._staging.outputs}
+        datasets = list(map_in_order(self.write_dataset, names, threads_for(self._plan.config)))
         for name, dataset in zip(names, datasets, strict=True):
-            counts = counts_in_files(dataset, files)
-            self._staging.counts[f"{dataset.name}.idx"] = counts_of(
-                name, self._packs.counts() if self._packs else counts
-            )
+            counts = counts_in_files(dataset, self._staging.files)
+            counts = self._packs.counts() if self._packs else counts
+            self._staging.counts[f"{dataset.name}.idx"] = counts_of(name, counts)
         return datasets
 
     def _indexes(self, dataset: str) -> Iterator[Index]:
-        def fetch(item: Done) -> IO[bytes]:
+        def fetch(item: DoneSubset) -> IO[bytes]:
             (copy := spool()).writelines(self._stage.read(item.receipt, f"{dataset}.idx"))
             return copy
 
@@ -62,13 +56,7 @@ class Assembly:
             for some in (self._done[at : at + at_once] for at in range(0, len(self._done), at_once)):
                 for item, copy in zip(some, pool.map(fetch, some) if at_once > 1 else map(fetch, some), strict=True):
                     with copy:
-                        yield Index(copy, item.subset.name)
-
-    def _tokens(self, dataset: str) -> Iterator[bytes]:
-        for item in self._done:
-            for block in self._stage.read(item.receipt, f"{dataset}.bin"):
-                progress.advance(len(block))
-                yield block
+                        yield Index(copy, item.unit.subset.name)
 
     def _plan_packs(self) -> Packs:
         config, lengths, row_ends, samples = self._plan.config, list[Array](), list[Array](), 0
@@ -93,43 +81,17 @@ class Assembly:
         name = f"{self._stem}_{dataset}"
         with self._index_of(dataset) as index:
             summary = index.summary(name)
-            if self._packs or dataset in self._handler.masks or not self._stage_uncopied(dataset, f"{name}.bin"):
+            if dataset in self._handler.masks:
                 with self._staging.create(f"{name}.bin") as writer:
-                    self._write_tokens(dataset, summary.tokens, writer)
+                    self._write_mask(summary.tokens, writer)
+            elif self._packs:
+                with self._staging.create(f"{name}.bin") as writer:
+                    self._write_packed(self._packs, dataset, writer)
+            else:
+                self._staging.join_work(f"{name}.bin", self._stage, self._receipts, f"{dataset}.bin")
             with self._staging.create(f"{name}.idx") as writer:
                 index.write_to(writer)
         return summary
-
-    def _stage_uncopied(self, dataset: str, path: str) -> bool:
-        is_joined = EarlyJoin(self._plan).hand_over(self._done, f"{dataset}.bin", self._staging, path)
-        return is_joined or self._join_on_server(dataset, path)
-
-    def _join_on_server(self, dataset: str, path: str) -> bool:
-        uri, role, receipts = (
-            self._plan.config.target.uri(path),
-            f"{dataset}.bin",
-            [item.receipt for item in self._done],
-        )
-        if not (storage.is_s3(uri) and storage.is_s3(self._stage.folder)):
-            return False
-        if not storage.is_worth_joining(uri, sources := self._stage.describe(receipts, role)):
-            return False
-        if (size_bytes := sum(source.size_bytes for source in sources)) <= MOST_BYTES_READ_FOR_SHA256:
-            file = OutputFile(path=path, size_bytes=size_bytes, sha256=hash_blocks(self._tokens(dataset), sha256()))
-        else:
-            pieces = [(receipt.files[role].size_bytes, receipt.files[role].content_hash) for receipt in receipts]
-            file = OutputFile(path=path, size_bytes=size_bytes, sha256=None, pieces=pieces)
-        self._staging.join(file, sources)
-        return True
-
-    def _write_tokens(self, dataset: str, tokens: int, writer: storage.Writer) -> None:
-        if dataset in self._handler.masks:
-            self._write_mask(tokens, writer)
-        elif self._packs:
-            self._write_packed(self._packs, dataset, writer)
-        else:
-            for block in self._tokens(dataset):
-                writer.write(block)
 
     def _write_mask(self, tokens: int, writer: storage.Writer) -> None:
         if self._packs and self._plan.config.neat_pack:
@@ -142,7 +104,7 @@ class Assembly:
     def _write_packed(self, packs: Packs, dataset: str, writer: storage.Writer) -> None:
         # A pack's samples lie all over the input, so they are first brought into one local file.
         with self._stage.scratch_file() as unpacked:
-            unpacked.writelines(self._tokens(dataset))
+            unpacked.writelines(progress.counted(self._stage.read_all(self._receipts, f"{dataset}.bin")))
             unpacked.flush()
             is_labels = dataset in self._handler.labels_of.values()
             packs.write_tokens(unpacked, IGNORED if is_labels else self._plan.tokenizer.pad_id, writer)

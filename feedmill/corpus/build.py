@@ -8,9 +8,10 @@ from typing import Any
 
 from feedmill.core import storage
 from feedmill.core.reading.cutting import SubsetReader
+from feedmill.core.reading.reasons import Reject, RejectError
 from feedmill.core.report.manifest import Counts
 from feedmill.core.work.receipts import Tally, WorkFiles
-from feedmill.core.work.rejects import Reject, RejectError, RejectLog
+from feedmill.core.work.rejects import RejectLog
 from feedmill.core.work.workers import map_in_order
 from feedmill.corpus.handlers.base import EMPTY_ROWS, Encoded, Handler
 from feedmill.corpus.megatron.indexed import IndexBuilder

@@ -1,238 +1,63 @@
-"""The settings of `tokenize` and `merge`. Key names are those of the tools that they replace."""
+"""The settings of `tokenize` and `merge`."""
 
-from typing import Annotated, Literal, Self
+from typing import Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from feedmill.core import storage
-from feedmill.core.errors import ConfigError
-from feedmill.core.publish.outputs import PARTS_SUFFIX, Output
-from feedmill.core.settings import (
-    AS_JSON,
-    NO_EFFECT,
-    NOT_IN_KEY,
-    JobConfig,
-    JsonObject,
-    Settings,
-    Share,
-    Text,
-    Texts,
-    Verbatim,
-    Verbatims,
-    as_list,
-)
-from feedmill.core.work.rejects import RowJobConfig
+from feedmill.core.job import JobConfig
+from feedmill.core.publish.outputs import Output
+from feedmill.core.settings import Locations
 from feedmill.corpus import rules
-from feedmill.corpus.sources import HUB_SCHEME
-from feedmill.corpus.tokenizer.files import absolute_if_path
+from feedmill.corpus.keys import PLAIN_TEXT, Keys, Prefix, TokenizeKeys
+from feedmill.corpus.megatron.names import DatasetsOutput
 
-HandlerName = Literal[
-    "",
-    "GeneralPretrainHandler",
-    "AlpacaStyleInstructionHandler",
-    "AlpacaStylePairwiseHandler",
-    "R1AlpacaStyleInstructionHandler",
-    "Math17kAlpacaStyleInstructionHandler",
-    "AlpacaStyleProcessRewardHandler",
-    "ChatHandler",
-]
-InputFormat = Literal["auto", "jsonl", "parquet", "arrow", "csv", "tsv", "text"]
-
-SUBSET_OF_PART_BYTES = 64 * 10**6
-
-
-def _name_a_file(prefix: str) -> str:
-    is_bucket = storage.is_s3(prefix) and prefix.count("/") == 2
-    if storage.name(prefix) in ("", ".", "..") or is_bucket:
-        raise ValueError(f"it must end in the start of a file name, such as {storage.join(prefix, 'corpus')}")
-    return prefix
-
-
-def _tidy_template_name(name: object) -> object:
-    return "empty" if name is None else name.strip() if isinstance(name, str) else name
-
-
-def _point_to_chat_handler(name: object) -> object:
-    if isinstance(name, str) and name.lower().startswith("sharegpt"):
-        raise ValueError("ShareGPT data goes through the tokenizer's own chat template. Use ChatHandler")
-    return name
-
-
-def _fit_in_file_names(keys: list[str]) -> list[str]:
-    if len(set(keys)) < len(keys) or any("/" in key for key in keys):
-        raise ValueError("each entry becomes part of a file name, so none may repeat or hold a slash")
-    return keys
-
-
-Prefix = Annotated[Text, AfterValidator(_name_a_file)]
-Keys = Annotated[Verbatims, AfterValidator(_fit_in_file_names)]
+HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
+MAIN_TEXT_KEYS = ("json_keys", "append_eod", "seq_length")
+IGNORED_KEYS = (
+    *("tokenizer_type", "tokenizer_hf_no_use_fast", "tokenizer_not_use_fast", "vocab_file", "merge_file", "vocab_size"),
+    *("pad_vocab_size_to", "make_vocab_size_divisible_by", "partitions", "keep_sequential_samples", "log_interval"),
+    *("dataset_impl", "streaming", "cache_dir", "overwrite_cache", "script_data_dir", "interleave_probs", "seed"),
+)
 
 
 class MergeConfig(JobConfig):
     """Join existing Megatron datasets."""
 
     main_keys = ("input", "output_prefix")
+    ignored_keys = ("multimodal",)  # a multimodal index is recognised by its size
 
-    input: Texts = Field(min_length=1)
+    input: Locations = Field(min_length=1)
     """The datasets to join, in order: folders, patterns or prefixes. A folder's or pattern's are sorted by name."""
     output_prefix: Prefix
     """The output is `PREFIX.bin` and `PREFIX.idx`, or `PREFIX_KEY.bin` and so on for each group key."""
     merge_group_keys: Keys | None = None
     """Make one dataset for each key, from the inputs whose name contains it."""
-    multimodal: Annotated[bool, NO_EFFECT] = False
-    """Megatron's flag. A multimodal index is recognised by its size."""
 
     @property
     def target(self) -> Output:
-        return Output.at_prefix(self.output_prefix)
+        return DatasetsOutput.at_prefix(self.output_prefix)
 
-    def resolved(self) -> Self:
-        paths = {
-            "input": [storage.absolute(path) for path in self.input],
-            "output_prefix": storage.absolute(self.output_prefix),
-        }
-        return super().resolved().model_copy(update=paths)
+    def keys_without_effect(self) -> list[str]:
+        """A merge keeps no work."""
+        return super().keys_without_effect() + sorted(self.model_fields_set & {"work_dir", "work_name", "keep_subsets"})
 
 
-class Source(Settings):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9-]*$")]
-    """Letters, digits and dashes. It becomes part of its datasets' names."""
-    input: Texts = Field(min_length=1)
-    """As the `input` of `tokenize`."""
-    weight: float | None = Field(None, gt=0, lt=1e100)
-    """Its share of what is trained on, relative to the others. Without weights, the shares are those of the tokens."""
-
-
-def _absolute_inputs(paths: list[str]) -> list[str]:
-    return [path if path.startswith(HUB_SCHEME) else storage.absolute(path) for path in paths]
-
-
-class TokenizeConfig(RowJobConfig):
+class TokenizeConfig(TokenizeKeys):
     """Turn a corpus into Megatron .bin/.idx datasets."""
 
-    main_keys = (
-        "input",
-        "output_prefix",
-        "tokenizer_name_or_path",
-        "handler_name",
-        "json_keys",
-        "append_eod",
-        "seq_length",
-    )
+    main_keys = ("input", "output_prefix", "tokenizer_name_or_path", "handler_name", *MAIN_TEXT_KEYS)
+    renamed_keys = {"tokenizer_model": "tokenizer_name_or_path"}
+    ignored_keys = IGNORED_KEYS
 
-    input: Annotated[Texts, NOT_IN_KEY] = []
-    """Required without `sources`: files, folders or patterns, local or `s3://`, in order; or `hf://owner/name`."""
-    output_prefix: Annotated[Prefix, NOT_IN_KEY]
-    """The start of the outputs' paths: `out/c` gives `out/c_text_document.bin` and so on."""
-    tokenizer_name_or_path: Annotated[Text | None, NOT_IN_KEY] = None
-    """Required: a Hugging Face tokenizer's hub name, or its folder, local or `s3://`."""
-    tokenizer_model: Annotated[Text | None, NOT_IN_KEY] = None
-    """Megatron's name for `tokenizer_name_or_path`."""
-    handler_name: Annotated[HandlerName, BeforeValidator(_point_to_chat_handler)] = ""
-    """How a record becomes tokens. Leave it empty for plain text as Megatron-LM writes it."""
-    json_keys: Keys = Field(["text"], min_length=1)
-    """The fields that hold plain text. Each gives a dataset."""
-    append_eod: bool = False
-    """End each document with the tokenizer's EOS token."""
-    sources: Annotated[list[Source], NOT_IN_KEY] = []
-    """For a pretraining mix, in place of `input`: each source's `name`, `input` and `weight`."""
-    valid_fraction: Annotated[Share, NOT_IN_KEY] = 0
-    """The share of documents that go to validation, chosen by a hash of their text."""
-    valid_seed: Annotated[int, NOT_IN_KEY] = Field(0, ge=0, lt=2**63)
-    """The seed of that hash. Another one moves documents between the sides."""
-    token_budget: Annotated[float | None, NOT_IN_KEY] = Field(None, ge=1, lt=1e100)
-    """The tokens that you will train on, such as `2e12`, for each source's epochs. By default all training tokens."""
-    merge: Annotated[bool, NOT_IN_KEY] = True
-    """Without it, plain text is written once, in parts that stay when files are added, and a blend lists them."""
-    part_mb: Annotated[float, NOT_IN_KEY] = Field(4000, gt=0, allow_inf_nan=False)
-    """How much input goes into one part, in MB. One worker makes a part."""
-    parts_dir: Annotated[Text | None, NOT_IN_KEY] = None
-    """A folder whose parts several outputs share, and in which no run removes any. By default `PREFIX_parts`."""
-    seq_length: int | None = Field(None, ge=2)
-    """A sequence of this many tokens or more is too long. With `pack`, the length of every pack."""
-    on_too_long: Literal["drop", "truncate", "fail"] = "drop"
-    """What happens to a sequence that is too long. `truncate` keeps its first `seq_length` - 1 tokens."""
-    map_keys: Annotated[dict[str, str | None] | None, AS_JSON] = None
-    """The input field for each role, such as `{"prompt": "question"}`. An empty name switches a role off."""
-    prompt_type: Annotated[str, BeforeValidator(_tidy_template_name)] = "empty"
-    """The prompt template's name."""
-    prompt_type_path: Annotated[Text | None, NOT_IN_KEY] = None
-    """A JSON file of prompt templates that replaces the built-in ones."""
-    allow_new_tokens: Annotated[bool, NOT_IN_KEY] = False
-    """Give a template's stop word that the vocabulary lacks a new id. The model's embedding must have that row."""
-    enable_thinking: Annotated[bool, BeforeValidator(lambda value: value or False)] = False
-    """Keep the answers' thoughts under the `qwen3` template."""
-    dataset_additional_keys: Annotated[Keys, BeforeValidator(lambda keys: keys or [])] = []
-    """Further outputs of the R1 and Math17k handlers: `labels` for the answer, or a field's name."""
-    placeholder_token: Verbatim = "ки"
-    """What marks the end of a step in process reward data."""
-    reward_tokens: Verbatims | None = []
-    """The step labels that process reward data may have. Null allows any."""
-    pack: Annotated[bool, NOT_IN_KEY] = False
-    """Pack supervised samples into sequences of `seq_length` tokens."""
-    neat_pack: Annotated[bool, NOT_IN_KEY] = False
-    """With `pack`, number a pack's samples in its attention mask, and give padding 0."""
-    n_subs: Annotated[int, NOT_IN_KEY] = Field(1, ge=1)
-    """With `pack`, cut the rows into about this many groups and pack each alone, as MindSpeed-RL does."""
-    chat_data: Literal["auto", "supervised", "preference"] = "auto"
-    """What ChatHandler reads. `auto` goes by the first record's fields."""
-    train_on: Literal["all", "last"] = "all"
-    """Which of the assistant's messages ChatHandler trains."""
-    chat_template_kwargs: JsonObject = None
-    """Variables for the chat template, such as `{"enable_thinking": false}`."""
-    chat_template_path: Annotated[Text | None, NOT_IN_KEY] = None
-    """A Jinja file to use in place of the tokenizer's chat template."""
-    parse_tool_arguments: bool | None = None
-    """Parse a tool call's arguments that are JSON text. By default, only if the template would quote them again."""
-    allow_left_out: Annotated[list[Literal["thoughts", "system", "tools"]], BeforeValidator(as_list)] = []
-    """Keep a chat although its template leaves these out: any of `thoughts`, `system` and `tools`."""
-    split_sentences: bool = False
-    """Write a sequence for each sentence, and name the files `_sentence`. It needs the `sentences` extra."""
-    keep_newlines: bool = False
-    """With `split_sentences`, keep the whitespace after a sentence with that sentence."""
-    lang: Text = "english"
-    """The language of the sentence splitter."""
-    tokenizer_hf_no_include_special_tokens: bool = False
-    """Leave out the tokens that the tokenizer puts around plain text, such as BOS."""
-    tokenizer_source: Annotated[Literal["file", "transformers"], NOT_IN_KEY] = "file"
-    """Whose ids count where they differ: the model's `tokenizer.json`, or those of the installed transformers."""
-    trust_remote_code: Annotated[bool, NOT_IN_KEY] = False
-    """Let the tokenizer run Python code that comes with it."""
-    engine: Annotated[Literal["auto", "reference"], NOT_IN_KEY] = "auto"
-    """`auto` encodes with fastokens where it is known to give the same ids; `reference` never does."""
-    check_share: Share = 0.005
-    """The share of documents from the fast engine that are encoded again with the reference and compared."""
-    input_format: Annotated[InputFormat, NOT_IN_KEY] = "auto"
-    """How to read the files. `auto` goes by their extension. `tsv` is tab-separated text in which quotes are text."""
-    dataset_split: Annotated[Text, NOT_IN_KEY] = "train"
-    """The split to read from a hub dataset or a `save_to_disk` folder."""
-    dataset_config: Annotated[Text | None, NOT_IN_KEY] = None
-    """The configuration to read from a hub dataset that has several."""
-    merge_group_keys: Annotated[Keys | None, NOT_IN_KEY] = None
-    """Do not tokenize: run `feedmill merge` on `input` with these keys."""
-    tokenizer_type: Annotated[str | None, NO_EFFECT] = None
-    """For plain text it must be `HuggingFaceTokenizer` or `PretrainedFromHF`, if given."""
-    partitions: Annotated[int, NO_EFFECT] = Field(1, ge=1)
-    """Files are cut into subsets anyway, and documents always keep the input's order."""
-    keep_sequential_samples: Annotated[bool, NO_EFFECT] = False
-    log_interval: Annotated[int | None, NO_EFFECT] = None
-    tokenizer_hf_no_use_fast: Annotated[bool, NO_EFFECT] = False
-    tokenizer_not_use_fast: Annotated[bool, NO_EFFECT] = True
-    vocab_file: Annotated[str | None, NO_EFFECT] = None
-    merge_file: Annotated[str | None, NO_EFFECT] = None
-    vocab_size: Annotated[int | None, NO_EFFECT] = None
-    pad_vocab_size_to: Annotated[int | None, NO_EFFECT] = None
-    make_vocab_size_divisible_by: Annotated[int | None, NO_EFFECT] = 128
-    dataset_impl: Annotated[str | None, NO_EFFECT] = "mmap"
-    streaming: Annotated[bool, NO_EFFECT] = False
-    """Input is always streamed."""
-    cache_dir: Annotated[str | None, NO_EFFECT] = None
-    overwrite_cache: Annotated[bool, NO_EFFECT] = False
-    """Stale work is never reused; `force` rebuilds what is not stale too."""
-    script_data_dir: Annotated[str | None, NO_EFFECT] = None
-    """Loading scripts are not run."""
-    interleave_probs: Annotated[str | list[float] | None, NO_EFFECT] = None
-    seed: Annotated[int | None, NO_EFFECT] = 1234
+    @classmethod
+    def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        is_plain_text = values.get("handler_name", "") in PLAIN_TEXT and not values.get("merge_group_keys")
+        if is_plain_text and (kind := values.get("tokenizer_type")) not in (None, *HUGGING_FACE_TYPES):
+            raise ValueError(
+                f"tokenizer_type {kind} is not supported. Use HuggingFaceTokenizer, with the tokenizer's hub name or "
+                "folder in tokenizer_model (for GPT-2: openai-community/gpt2)."
+            )
+        return super().translate(values)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -242,71 +67,16 @@ class TokenizeConfig(RowJobConfig):
             raise ValueError(problem)
         return self
 
-    @property
-    def is_plain_text(self) -> bool:
-        return self.handler_name in rules.PLAIN_TEXT
-
-    @property
-    def is_mix(self) -> bool:
-        return bool(self.sources or self.valid_fraction or not self.merge)
-
-    @property
-    def mix(self) -> list[Source]:
-        """`input` is one source without a name."""
-        return self.sources or [Source.model_construct(name="", input=self.input, weight=None)]
-
-    @property
-    def parts_folder(self) -> str:
-        return self.parts_dir or self.output_prefix + PARTS_SUFFIX
-
-    @property
-    def part_bytes(self) -> int:
-        return max(1, round(self.part_mb * 10**6))
-
-    @property
-    def subset_bytes(self) -> int:
-        """Parts end where subsets do, and `subset_mb` must never change an output."""
-        return super().subset_bytes if self.merge else min(self.part_bytes, SUBSET_OF_PART_BYTES)
-
-    @property
-    def uses_prompt_template(self) -> bool:
-        return not self.is_plain_text and self.handler_name != rules.CHAT
-
-    def is_no_input(self, uri: str) -> bool:
-        """Whether a file in an input folder belongs to this job, and is no part of the corpus."""
-        name = storage.name(uri)
-        if self.prompt_type_path and name == storage.name(self.prompt_type_path):
-            return storage.real(uri) == storage.real(self.prompt_type_path)
-        return name.endswith((".bin", ".idx")) and storage.real(uri).startswith(storage.real(self.output_prefix))
-
-    @property
-    def tokenizer(self) -> str:
-        return self.tokenizer_name_or_path or self.tokenizer_model or ""
-
-    @property
-    def target(self) -> Output:
-        return Output.at_prefix(self.output_prefix, self)
-
-    def resolved(self) -> Self:
-        if self.parts_dir and storage.real(storage.absolute(self.parts_dir)).endswith(PARTS_SUFFIX):
-            raise ConfigError(
-                f"parts_dir ends in {PARTS_SUFFIX}, like a folder that one output owns and prunes. Rename it."
-            )
-        paths = {
-            "input": _absolute_inputs(self.input),
-            "sources": [each.model_copy(update={"input": _absolute_inputs(each.input)}) for each in self.sources],
-            "parts_dir": self.parts_dir and storage.absolute(self.parts_dir),
-            "output_prefix": storage.absolute(self.output_prefix),
-            "tokenizer_name_or_path": self.tokenizer_name_or_path and absolute_if_path(self.tokenizer_name_or_path),
-            "prompt_type_path": self.prompt_type_path and storage.absolute(self.prompt_type_path),
-            "chat_template_path": self.chat_template_path and storage.absolute(self.chat_template_path),
-            "tokenizer_model": self.tokenizer_model and absolute_if_path(self.tokenizer_model),
-        }
-        return super().resolved().model_copy(update=paths)
-
     def keys_without_effect(self) -> list[str]:
         unused = [key for key in rules.unused(self) if getattr(self, key) is not None]
         return super().keys_without_effect() + [key for key in unused if key in self.model_fields_set]
 
     def as_merge(self) -> MergeConfig:
         return MergeConfig.parse(self.model_dump(include=set(MergeConfig.model_fields)))
+
+
+class PreviewConfig(TokenizeConfig):
+    """Show a config's first rows as the model will see them."""
+
+    rows: int = Field(3, ge=0)
+    """How many rows to show."""

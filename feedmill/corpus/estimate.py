@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from feedmill.core.dry_run import DryRun
 from feedmill.core.reading.compressions import estimate_mb
 from feedmill.core.reading.cutting import Subset, SubsetReader
-from feedmill.core.settings import Model
-from feedmill.core.work.rejects import Reject, RejectError
+from feedmill.core.reading.reasons import Reject, RejectError
+from feedmill.core.report.manifest import Result
+from feedmill.core.report.summaries import Summary, size
+from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import Handler
 from feedmill.corpus.megatron.indexed import BOUNDARY, LENGTH, START
-from feedmill.corpus.plan import TokenizePlan
+from feedmill.corpus.plan import TokenizePlan, find_inputs, find_tokenizer, plan_tokenizing
 from feedmill.corpus.readers import read_rows
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.corpus.tokenizer.engines import load_engines
@@ -24,25 +27,27 @@ MOST_READ_BYTES, ENCODED_BYTES = 32 * 2**20, 100_000
 """Of each of those."""
 
 
-class Estimate(Model):
+class Estimate(Result):
     tokens: int
     tokens_by_source: dict[str, int]
     output_bytes: int
     work_bytes: int
     """What the work folder needs beside that."""
 
+    def summarize(self) -> Summary:
+        work = f", and {size(self.work_bytes)} more in the work folder" * bool(self.work_bytes)
+        by_source = [f"  {name}: about {tokens:,} tokens" for name, tokens in self.tokens_by_source.items()]
+        return Summary([f"From a sample: about {self.tokens:,} tokens in {size(self.output_bytes)}{work}.", *by_source])
+
 
 def _written(samples: list[Any], handler: Handler, encoder: Encoder) -> Iterator[tuple[int, int]]:
     """The tokens and bytes of each dataset."""
     for name, documents in handler.encode(samples, encoder).datasets.items() if samples else ():
         tokens, copies = len(documents.sequences.ids), 1 + list(handler.masks.values()).count(name)
-        index_bytes = (
-            len(documents.sequences) * (LENGTH.itemsize + START.itemsize) + len(documents.sizes) * BOUNDARY.itemsize
-        )
-        yield (
-            tokens * (name not in handler.labels_of.values()),
-            copies * (tokens * np.dtype(handler.dtype).itemsize + index_bytes),
-        )
+        index_bytes = len(documents.sequences) * (LENGTH.itemsize + START.itemsize)
+        index_bytes += len(documents.sizes) * BOUNDARY.itemsize
+        size_bytes = copies * (tokens * np.dtype(handler.dtype).itemsize + index_bytes)
+        yield tokens * (name not in handler.labels_of.values()), size_bytes
 
 
 def _yield_per_byte(subset: Subset, handler: Handler, encoder: Encoder) -> Any:
@@ -70,11 +75,8 @@ def estimate(plan: TokenizePlan, tokenizer_files: dict[str, bytes]) -> Estimate:
         subsets = plan.work.subsets[places]
         ends = np.cumsum([0, *(subset.size_bytes for subset in subsets)])[1:]
         # Evenly spread over the bytes, so that a large file counts for more.
-        chosen = (
-            np.searchsorted(ends, (np.arange(SAMPLED_SUBSETS) + 0.5) / SAMPLED_SUBSETS * ends[-1]).tolist()
-            if subsets
-            else []
-        )
+        shares = (np.arange(SAMPLED_SUBSETS) + 0.5) / SAMPLED_SUBSETS
+        chosen = np.searchsorted(ends, shares * ends[-1]).tolist() if subsets else []
         yields = {at: _yield_per_byte(subsets[at], plan.build.handler, encoder) for at in set(chosen)}
         totals[name] = np.mean([yields[at] for at in chosen], axis=0) * ends[-1] if subsets else np.zeros(2)
     tokens, output_bytes = np.sum(list(totals.values()), axis=0).round().astype(int).tolist()
@@ -84,3 +86,11 @@ def estimate(plan: TokenizePlan, tokenizer_files: dict[str, bytes]) -> Estimate:
         output_bytes=output_bytes,
         work_bytes=output_bytes if plan.config.merge else 0,
     )
+
+
+def dry_run(config: TokenizeConfig) -> DryRun:
+    inputs, tokenizer = find_inputs(config), find_tokenizer(config)
+    guess = estimate(plan := plan_tokenizing(config, inputs, tokenizer.spec), tokenizer.files)
+    is_empty = not guess.tokens or 0 in guess.tokens_by_source.values()
+    warnings = plan.warnings + ["A source's sample gives no token. See why with feedmill preview."] * is_empty
+    return DryRun.of(config, plan.explain(), warnings, guess)

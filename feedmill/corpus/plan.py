@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 
 from feedmill.core import storage
@@ -13,20 +14,22 @@ from feedmill.core.reading.cutting import Subset, SubsetReader
 from feedmill.core.report.manifest import library_versions
 from feedmill.core.report.summaries import name_some
 from feedmill.core.storage import FileInfo
-from feedmill.core.work.receipts import Stage
-from feedmill.core.work.subsets import Plan, make_plan
-from feedmill.core.work.workers import Execution, Workload, choose_execution, usable_cores
+from feedmill.core.work.subsets import SubsetPlan, make_plan
+from feedmill.core.work.units import Explained, find_done
+from feedmill.core.work.workers import Execution, Workload, choose_execution
 from feedmill.corpus.build import SubsetTokenizer
 from feedmill.corpus.chat.handler import Chats
 from feedmill.corpus.chat.messages import ChatReader
-from feedmill.corpus.config import HandlerName, TokenizeConfig
+from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import Handler
 from feedmill.corpus.handlers.plain import GeneralPretrainText, MegatronText
 from feedmill.corpus.handlers.process_reward import ProcessRewards
 from feedmill.corpus.handlers.splitting import Splitting
 from feedmill.corpus.handlers.templated import Instructions, MessagePrompts, Preferences, Prompts
 from feedmill.corpus.handlers.templates import load_template
-from feedmill.corpus.mixes.parts import Part, PartMaker, pack_parts
+from feedmill.corpus.keys import HandlerName
+from feedmill.corpus.megatron.names import OWN_FILES, SUFFIXES
+from feedmill.corpus.mixes.parts import Part, PartUnit, pack_parts
 from feedmill.corpus.readers import FORMATS, cut_file, read_rows
 from feedmill.corpus.readers.rows import Fields, Row
 from feedmill.corpus.sources import find_corpus
@@ -35,7 +38,6 @@ from feedmill.corpus.tokenizer.engines import with_tokens
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
 
 STAGE_VERSION = 3
-"""Raise it with any change that makes the same input and settings give other bytes."""
 
 HANDLERS: dict[HandlerName, Callable[[TokenizeConfig, TokenizerSpec], Handler]] = {
     "": MegatronText,
@@ -66,7 +68,7 @@ class Corpus(Inputs):
 class TokenizePlan:
     config: TokenizeConfig
     tokenizer: TokenizerSpec
-    work: Plan
+    work: SubsetPlan
     execution: Execution
     build: SubsetTokenizer
     warnings: list[str]
@@ -77,23 +79,18 @@ class TokenizePlan:
     parts: list[Part]
     """Without `merge`."""
 
-    @property
-    def part_maker(self) -> PartMaker:
-        return PartMaker(self.work.stage, self.build, self.config.parts_folder, self.work.may_reuse)
+    def part_units(self) -> list[PartUnit]:
+        return [PartUnit(self.work.stage, self.build, self.config.parts_folder, part) for part in self.parts]
 
-    def explain(self) -> Iterator[tuple[str, int, str | None]]:
-        """Each subset's name and size, and the reason why a run would build it."""
-        unfinished = {at for part in self.parts if not self.part_maker.find_done(part) for at in part.positions}
-        for at, (subset, why) in enumerate(self.work.explain()):
-            yield subset.name, subset.size_bytes, why or ("its part is rebuilt" if at in unfinished else None)
-
-    @property
-    def threads_for_merging(self) -> int:
-        return self.config.workers or usable_cores()
+    def explain(self) -> Iterator[Explained]:
+        unfinished = {at for unit in self.part_units() if not find_done(unit) for at in unit.part.positions}
+        for at, (name, size_bytes, why) in enumerate(self.work.explain(self.build)):
+            yield name, size_bytes, why or ("its part is rebuilt" if at in unfinished else None)
 
 
 def find_inputs(config: TokenizeConfig) -> Corpus:
-    chooser, corpus = Chooser("input", FORMATS if config.input_format == "auto" else None, config.is_no_input), Corpus()
+    formats, corpus = FORMATS if config.input_format == "auto" else None, Corpus()
+    chooser = Chooser("input", OWN_FILES, formats, config.is_no_input)
     for source in config.mix:
         found = find_corpus(source.input, chooser, config.dataset_split, config.dataset_config)
         corpus.files += found.files
@@ -115,24 +112,15 @@ def find_tokenizer(config: TokenizeConfig, contents: dict[str, bytes] | None = N
     return tokenizer
 
 
-def _cut(
-    config: TokenizeConfig, fields: Fields, file: FileInfo, subset_bytes: int, is_one_of_many: bool = False
-) -> list[Subset]:
-    # Megatron reads a file of any name as JSON Lines.
-    return cut_file(
-        file,
-        fields,
-        subset_bytes,
-        config.input_format,
-        unknown_is_jsonl=not config.handler_name,
-        trusts_names=is_one_of_many,
-    )
+def _cut(config: TokenizeConfig, fields: Fields, size_bytes: int, file: FileInfo, is_one_of_many: bool) -> list[Subset]:
+    unknown_is_jsonl = not config.handler_name  # Megatron reads a file of any name so
+    return cut_file(file, fields, size_bytes, config.input_format, unknown_is_jsonl, trusts_names=is_one_of_many)
 
 
 def first_rows(config: TokenizeConfig, inputs: Inputs, fields: Fields) -> Iterator[tuple[Subset, Row]]:
     """The input's rows from its start, for a caller that wants only a few. Line numbers are the file's own."""
     for file in inputs.files:
-        for subset in _cut(config, fields, file, subset_bytes=2**62):
+        for subset in _cut(config, fields, 2**62, file, is_one_of_many=False):
             yield from ((subset, row) for row in read_rows(SubsetReader(subset), fields))
 
 
@@ -152,15 +140,13 @@ def settle_chat_data(config: TokenizeConfig, inputs: Inputs) -> TokenizeConfig:
             f"{inputs.files[0].uri} holds both whole conversations and preference pairs. "
             "Set chat_data to supervised or preference."
         )
-    return TokenizeConfig.parse(config.model_dump() | {"chat_data": "preference" if is_preference else "supervised"})
+    return config.parse(config.model_dump() | {"chat_data": "preference" if is_preference else "supervised"})
 
 
 def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:
     """MindSpeed's trainers take every file that matches their pattern as one more key of the same samples."""
     output = config.target
-    ours = {
-        f"{output.name}_{name}{suffix}" for name in [*handler.datasets, *handler.masks] for suffix in (".bin", ".idx")
-    }
+    ours = {f"{output.name}_{name}{suffix}" for name in [*handler.datasets, *handler.masks] for suffix in SUFFIXES}
     ours |= ownership.own_paths(output)
     names = [storage.name(file.uri) for file in storage.list_folder(output.folder).files]
     keyed = [name for name in names if name.startswith(f"{output.name}_packed_") and name.endswith("_document.idx")]
@@ -181,23 +167,17 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
     if config.merge:  # publishing would refuse it too, but only after the work
         stems = ["_".join(filter(None, [config.target.name, source.name])) for source in config.mix]
         ownership.refuse_claimed_paths(config.target, [f"{stem}_{handler.datasets[0]}.idx" for stem in stems])
-    versions = library_versions("tokenizers", tokenizer.engine)
+    versions, fields = library_versions("tokenizers", tokenizer.engine), handler.fields
     recipe = {
-        "stage": f"tokenize {STAGE_VERSION}",
         "tokenizer": tokenizer.identity,
         "engine": [tokenizer.engine, versions[tokenizer.engine], versions["tokenizers"]],
         **config.settings_in_key(),
         **handler.recipe(),
         **({} if config.merge else {"merge": False}),
     }
-    work = make_plan(
-        Stage(folder=storage.join(config.target.work_folder, "subsets"), recipe=recipe),
-        inputs.files,
-        lambda file: _cut(config, handler.fields, file, config.subset_bytes, len(inputs.files) > MOST_FILES_OPENED),
-        [handler.fields.names, handler.fields.watched, config.subset_bytes, config.input_format, config.handler_name],
-        config.force,
-    )
-
+    cutting = [fields.names, fields.watched, config.subset_bytes, config.input_format, config.handler_name]
+    cut = partial(_cut, config, fields, config.subset_bytes, is_one_of_many=len(inputs.files) > MOST_FILES_OPENED)
+    work = make_plan(config.stage(f"tokenize {STAGE_VERSION}", recipe), inputs.files, cut, cutting)
     firsts = list(accumulate(work.subset_counts, initial=0))
     spans = pairwise(accumulate(inputs.file_counts.values(), initial=0))
     places = {

@@ -1,11 +1,15 @@
 """A config's first rows as the model will see them. This writes nothing."""
 
-from dataclasses import dataclass
 from itertools import islice
 
+from pydantic import Field
+
+from feedmill.core import storage
+from feedmill.core.reading.reasons import MALFORMED, Reject, RejectError
+from feedmill.core.report.manifest import Result
+from feedmill.core.report.summaries import Summary, count
 from feedmill.core.settings import Model
-from feedmill.core.work.rejects import MALFORMED, Reject, RejectError
-from feedmill.corpus.config import TokenizeConfig
+from feedmill.corpus.config import PreviewConfig
 from feedmill.corpus.handlers.base import UNMAPPED, Handler
 from feedmill.corpus.megatron.display import Shown, show
 from feedmill.corpus.plan import HANDLERS, find_inputs, find_tokenizer, first_rows, settle_chat_data
@@ -22,10 +26,21 @@ class PreviewedRow(Model):
     detail: str | None = None
 
 
-@dataclass(frozen=True)
-class Preview:
+class PreviewedRows(Result):
+    status: str = "ok"
     rows: list[PreviewedRow]
     warnings: list[str]
+    is_packed: bool = Field(exclude=True)
+
+    def summarize(self) -> Summary:
+        lines, total, kept = [], len(self.rows), sum(not row.dropped for row in self.rows)
+        for row in self.rows:
+            dropped = f": dropped as {row.dropped}{f' ({row.detail})' * bool(row.detail)}" * bool(row.dropped)
+            lines.append(f"--- {storage.name(row.source)}, line {row.line}{dropped}")
+            for sequence in row.sequences:
+                lines += sequence.lines(sequence.dataset.removeprefix("packed_").rpartition("_")[0])
+        packing = " Rows are shown before packing." * self.is_packed
+        return Summary([*lines, f"--- {count(total, 'row')}: {kept:,} kept, {total - kept:,} dropped.{packing}"])
 
 
 def _show_record(
@@ -49,14 +64,14 @@ def _show_record(
     ]
 
 
-def preview(config: TokenizeConfig, count: int) -> Preview:
-    inputs, tokenizer = find_inputs(config), find_tokenizer(config)
-    config = settle_chat_data(config, inputs)
+def preview(asked: PreviewConfig) -> PreviewedRows:
+    inputs, tokenizer = find_inputs(asked), find_tokenizer(asked)
+    config = settle_chat_data(asked, inputs)
     handler = HANDLERS[config.handler_name](config, tokenizer.spec)
     engines = load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files)
     encoder, rows = Encoder(tokenizer.spec, engines, check_share=0, check_first=False), []
     unseen = dict(handler.fields.expected)
-    for subset, (line, record, _) in islice(first_rows(config, inputs, handler.fields), count):
+    for subset, (line, record, _) in islice(first_rows(config, inputs, handler.fields), asked.rows):
         unseen = {name: key for name, key in unseen.items() if isinstance(record, Reject) or name not in record}
         shown = _show_record(record, handler, encoder, engines.reference)
         if isinstance(shown, Reject):
@@ -72,4 +87,4 @@ def preview(config: TokenizeConfig, count: int) -> Preview:
         warnings.append("A run fails on a malformed row, unless max_malformed allows it.")
     if any(row.dropped == UNMAPPED for row in rows):
         warnings.append("A run fails on an unmapped field, until map_keys maps it or switches it off.")
-    return Preview(rows, warnings)
+    return PreviewedRows(rows=rows, warnings=warnings, is_packed=config.pack)

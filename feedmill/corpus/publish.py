@@ -1,17 +1,15 @@
 """The end of a tokenize run: its checks, its report, and publishing."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from feedmill.core.errors import InputError
 from feedmill.core.hashing import key_of
-from feedmill.core.publish.outputs import report_basics
-from feedmill.core.publish.publisher import Publisher
-from feedmill.core.publish.swapping import Staging
+from feedmill.core.publish.publisher import Fields, Publisher
+from feedmill.core.publish.staging import Staging
 from feedmill.core.report.manifest import Counts, add_counts
 from feedmill.core.work.drop_limits import collect_within_limits
 from feedmill.core.work.rejects import REJECTS_ROLE, total_rows, write_rejects
-from feedmill.core.work.subsets import Done
+from feedmill.core.work.subsets import DoneSubset
 from feedmill.corpus.assemble import Assembly
 from feedmill.corpus.handlers.base import TOO_LONG, UNMAPPED
 from feedmill.corpus.megatron.index_caches import check_replacing
@@ -23,13 +21,11 @@ from feedmill.corpus.tokenizer.description import with_new_tokens
 from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
 
 ENGINE_COUNTS = ("fast_texts", "routed_texts", "sampled_texts")
-
-Written = dict[str, Any]
-"""The fields of the report that are known only once the files are written."""
-_OF_THE_FILES = ("outputs", "borrowed", "file_keys", "file_counts", "datasets", "packing", "sources", "retired_parts")
+WriteDatasets = Callable[[Staging], Fields]
+"""It stages the datasets, and returns the report's fields that describe them."""
 
 
-def collect_subsets(plan: TokenizePlan, results: Iterable[Done]) -> list[Done]:
+def collect_subsets(plan: TokenizePlan, results: Iterable[DoneSubset]) -> list[DoneSubset]:
     """Gather the finished subsets, and fail if the input is not fit to be published."""
     config = plan.config
     fatal = {UNMAPPED: 'To leave it out, set that key to ""'}
@@ -45,7 +41,7 @@ def collect_subsets(plan: TokenizePlan, results: Iterable[Done]) -> list[Done]:
     return done
 
 
-def receipts_count(done: list[Done], dataset: str) -> Counts:
+def receipts_count(done: list[DoneSubset], dataset: str) -> Counts:
     return add_counts(item.receipt.tally.holds[dataset] for item in done)
 
 
@@ -63,73 +59,54 @@ def _describe_tokenizer(plan: TokenizePlan, counts: dict[str, int]) -> Tokenizer
     )
 
 
-def draft_report(plan: TokenizePlan, done: list[Done], *more_in_key: object) -> TokenizeReport:
-    """Without the outputs."""
+def publish_with(
+    write: WriteDatasets, plan: TokenizePlan, done: list[DoneSubset], publisher: Publisher, *more_in_key: object
+) -> TokenizeReport:
     config, counts = plan.config, add_counts(item.receipt.tally.counts for item in done)
     notes = sorted({note for item in done for note in item.receipt.tally.notes})
-    return TokenizeReport(
-        **report_basics("tokenize", config, "tokenizers", "fastokens", "transformers", "pyarrow"),
-        outputs=[],
-        rows=total_rows(done),
-        warnings=plan.warnings + notes + plan.build.handler.warnings(counts),
-        key=key_of(
+    with_rejects = [item.unit.subset for item in done if REJECTS_ROLE in item.receipt.files]
+    known = plan.work.report_fields(done) | {
+        "rows": total_rows(done),
+        "warnings": (warnings := plan.warnings + notes + plan.build.handler.warnings(counts)),
+        "key": key_of(
             [item.receipt.key for item in done],
             [config.neat_pack, config.n_subs] if config.pack else None,
             # The rejects file names its sources, so renaming one of them changes the output.
-            [(item.subset.file.uri, item.subset.start) for item in done if REJECTS_ROLE in item.receipt.files],
+            [(subset.file.uri, subset.start) for subset in with_rejects],
             *more_in_key,
         ),
-        datasets=[],
-        tokenizer=_describe_tokenizer(plan, counts),
-        counts={name: count for name, count in counts.items() if name not in ENGINE_COUNTS},
-        **plan.work.report_fields(done),
-    )
+        "tokenizer": _describe_tokenizer(plan, counts),
+        "counts": {name: count for name, count in counts.items() if name not in ENGINE_COUNTS},
+    }
 
-
-def publish_with(
-    write: Callable[[Staging], Written],
-    draft: TokenizeReport,
-    plan: TokenizePlan,
-    done: list[Done],
-    publisher: Publisher,
-    owed: Counts,
-) -> tuple[TokenizeReport, bool]:
-    """The report, and whether the published files were already the right ones."""
-
-    def stage(staging: Staging) -> TokenizeReport:
+    def stage(staging: Staging) -> Fields:
         fields = write(staging)
-        if any(REJECTS_ROLE in item.receipt.files for item in done):
+        if with_rejects:
             with staging.create(publisher.output.rejects_path) as writer:
                 write_rejects(plan.work.stage, done, writer.write)
-        fields["warnings"] = draft.warnings + check_replacing(publisher.output, staging.outputs)
-        retired = published_parts(publisher.output) - part_hashes(file.path for file in staging.outputs)
-        fields |= {"outputs": staging.outputs, "retired_parts": sorted(retired)}
-        return draft.model_copy(update=fields)
+        return fields | {
+            "warnings": warnings + check_replacing(publisher.output, staging.files.values()),
+            "retired_parts": sorted(published_parts(publisher.output) - part_hashes(staging.files)),
+        }
 
-    kept = None if plan.config.force else publisher.unchanged(draft.key, TokenizeReport)
-    report = (
-        draft.model_copy(update={key: getattr(kept, key) for key in _OF_THE_FILES})
-        if kept
-        else publisher.publish(stage, owed)
-    )
+    report = publisher.publish(TokenizeReport, config, known, stage)
     remove_other_tokenizers(plan.tokenizer)
     publisher.check_locks()
     prune_own_parts(publisher.output, {*report.retired_parts, *part_hashes(file.path for file in report.outputs)})
-    return report, kept is not None
+    return report
 
 
-def publish_datasets(plan: TokenizePlan, done: list[Done], publisher: Publisher) -> tuple[TokenizeReport, bool]:
-    def write(staging: Staging) -> Written:
-        assembly = Assembly(plan, done, staging, publisher.output.name)
+def publish_datasets(plan: TokenizePlan, done: list[DoneSubset], publisher: Publisher) -> TokenizeReport:
+    def write(staging: Staging) -> Fields:
+        handler, assembly = plan.build.handler, Assembly(plan, done, staging, publisher.output.name)
+        for name in [*handler.datasets, *handler.masks]:
+            counts = receipts_count(done, handler.masks.get(name, name))
+            staging.owed |= counts_of(name, counts | {"documents": 0} if plan.config.pack else counts)
         datasets = assembly.write_datasets()
         if plan.config.is_plain_text and (empty := [dataset.name for dataset in datasets if not dataset.tokens]):
             raise InputError(f"{empty[0]} would hold no token: that field is empty in every record. Check json_keys.")
         return {"datasets": datasets, "packing": assembly.packing}
 
-    handler, owed = plan.build.handler, Counts()
-    for name in [*handler.datasets, *handler.masks]:
-        counts = receipts_count(done, handler.masks.get(name, name))
-        owed |= counts_of(name, counts | {"documents": 0} if plan.config.pack else counts)
-    result = publish_with(write, draft_report(plan, done), plan, done, publisher, owed)
+    report = publish_with(write, plan, done, publisher)
     plan.work.finish(done, plan.config.keep_subsets)
-    return result
+    return report

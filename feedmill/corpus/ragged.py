@@ -64,9 +64,8 @@ class Ragged:
 
     def take(self, indices: Integers) -> "Ragged":
         ends, lengths = self.ends[indices], self.lengths[indices]
-        parts = map(
-            np.ascontiguousarray(self.ids).data.__getitem__, map(slice, (ends - lengths).tolist(), ends.tolist())
-        )
+        spans = map(slice, (ends - lengths).tolist(), ends.tolist())
+        parts = map(np.ascontiguousarray(self.ids).data.__getitem__, spans)
         return Ragged(np.frombuffer(bytearray().join(parts), self.ids.dtype), lengths)
 
     def keep(self, flags: Flags) -> "Ragged":

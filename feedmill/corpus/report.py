@@ -1,11 +1,11 @@
 """The reports of `tokenize` and `merge`, and their summaries."""
 
 from feedmill.core import storage
-from feedmill.core.publish.outputs import PARTS_SUFFIX
 from feedmill.core.report.manifest import Report
 from feedmill.core.report.summaries import Chart, Summary, Table, count, name_some
 from feedmill.core.settings import Model
 from feedmill.corpus.megatron.indexed import DatasetSummary
+from feedmill.corpus.megatron.names import PARTS_SUFFIX
 from feedmill.corpus.megatron.packing import PackingReport
 from feedmill.corpus.mixes.blend import SourceReport
 
@@ -26,6 +26,8 @@ class TokenizerReport(Model):
 
 
 class TokenizeReport(Report):
+    libraries = ("tokenizers", "fastokens", "transformers", "pyarrow")
+
     datasets: list[DatasetSummary]
     tokenizer: TokenizerReport
     counts: dict[str, int]
@@ -34,6 +36,20 @@ class TokenizeReport(Report):
     """Of a mix."""
     retired_parts: list[str] = []
     """The hashes of the parts that only the previous blend named. They stay until the next publication."""
+
+    def summarize(self) -> Summary:
+        counts = ", ".join(f"{name.replace('_', ' ')}: {number:,}" for name, number in self.counts.items())
+        tokenizer = f"Tokenizer: {self.tokenizer.name}, run by {self.tokenizer.engine}."
+        lines = [*_describe_datasets(self), f"{tokenizer} {counts.capitalize()}." if counts else tokenizer]
+        if packing := self.packing:
+            packed = f"{count(packing.samples, 'sample')} in {count(packing.packs, 'pack')}"
+            lines.append(f"{packed}, {packing.fill_ratio:.1%} full.")
+        if self.sources:
+            blend = storage.join(self.folder, f"{self.name}.blend.json")
+            lines.append(f"Train with: --per-split-data-args-path {blend}")
+        header = ["Source", "Share", "Train tokens", "Valid tokens", "Epochs"]
+        tables = [Table("Sources", header, list(map(_source_row, self.sources)))] if self.sources else []
+        return Summary(lines, tables, _length_charts(self))
 
 
 class Ingredient(Model):
@@ -48,7 +64,7 @@ class Ingredient(Model):
 class MergeReport(Report):
     """Its subsets are the input datasets, and its rows their documents."""
 
-    row_word, subset_word = "document", "dataset"
+    row_word, subset_word, libraries = "document", "dataset", ()
 
     datasets: list[DatasetSummary]
     groups: dict[str, list[str]]
@@ -58,12 +74,21 @@ class MergeReport(Report):
     inherited: dict[str, list[Ingredient]] = {}
     """For each dataset, what had gone into those of its inputs that were merges themselves."""
 
+    def summarize(self) -> Summary:
+        sources = (name_some([storage.name(prefix) for prefix in members], 10) for members in self.groups.values())
+        lines = [f"{line}\n  from {names}" for line, names in zip(_describe_datasets(self), sources, strict=True)]
+        return Summary(lines, charts=_length_charts(self))
+
+
+def _source_row(source: SourceReport) -> list[str]:
+    tokens = f"{source.train_tokens:,}", f"{source.valid_tokens:,}"
+    return [source.name or "input", f"{source.share:.1%}", *tokens, f"{source.epochs:,.2f}"]
+
 
 def _describe_datasets(report: TokenizeReport | MergeReport) -> list[str]:
-    is_in_parts = report.config.get("merge") is False
-    folder = (
-        report.config["parts_dir"] or report.config["output_prefix"] + PARTS_SUFFIX if is_in_parts else report.folder
-    )
+    config, folder = report.config, report.folder
+    if config.get("merge") is False:
+        folder = config["parts_dir"] or config["output_prefix"] + PARTS_SUFFIX
     return [
         f"{storage.join(folder, dataset.name)}.bin and .idx: {count(dataset.documents, 'document')}, "
         f"{count(dataset.sequences, 'sequence')}, {count(dataset.tokens, 'token')} ({dataset.dtype})"
@@ -74,39 +99,4 @@ def _describe_datasets(report: TokenizeReport | MergeReport) -> list[str]:
 def _length_charts(report: TokenizeReport | MergeReport) -> list[Chart]:
     """Datasets that line up, such as ids and labels, share one."""
     distinct = {tuple(dataset.histogram.items()): dataset for dataset in reversed(report.datasets)}.values()
-    return [
-        Chart.of_counts(f"Sequences of {each.name}, by length in tokens", each.histogram) for each in reversed(distinct)
-    ]
-
-
-def summarize(report: TokenizeReport) -> Summary:
-    counts = ", ".join(f"{name.replace('_', ' ')}: {number:,}" for name, number in report.counts.items())
-    tokenizer = f"Tokenizer: {report.tokenizer.name}, run by {report.tokenizer.engine}."
-    lines = [*_describe_datasets(report), f"{tokenizer} {counts.capitalize()}." if counts else tokenizer]
-    if packing := report.packing:
-        lines.append(
-            f"{count(packing.samples, 'sample')} in {count(packing.packs, 'pack')}, {packing.fill_ratio:.1%} full."
-        )
-    if report.sources:
-        blend = storage.join(report.folder, f"{report.name}.blend.json")
-        lines.append(f"Train with: --per-split-data-args-path {blend}")
-    sources = [
-        [
-            each.name or "input",
-            f"{each.share:.1%}",
-            f"{each.train_tokens:,}",
-            f"{each.valid_tokens:,}",
-            f"{each.epochs:,.2f}",
-        ]
-        for each in report.sources
-    ]
-    tables = (
-        [Table("Sources", ["Source", "Share", "Train tokens", "Valid tokens", "Epochs"], sources)] if sources else []
-    )
-    return Summary(lines, tables, _length_charts(report))
-
-
-def summarize_merge(report: MergeReport) -> Summary:
-    sources = (name_some([storage.name(prefix) for prefix in members], 10) for members in report.groups.values())
-    lines = [f"{line}\n  from {names}" for line, names in zip(_describe_datasets(report), sources, strict=True)]
-    return Summary(lines, charts=_length_charts(report))
+    return [Chart.of_counts(f"Sequences of {it.name}, by length in tokens", it.histogram) for it in reversed(distinct)]

@@ -1,31 +1,23 @@
 """Which of `tokenize`'s settings go with which handler."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from feedmill.corpus.megatron.keys import MASK
+from feedmill.corpus.keys import (
+    CHAT,
+    INSTRUCTION,
+    MEGATRON,
+    PAIRWISE,
+    PLAIN_TEXT,
+    PROCESS_REWARD,
+    TEMPLATED,
+    TokenizeKeys,
+)
+from feedmill.corpus.megatron.names import MASK, RL_PROMPTS
 
-if TYPE_CHECKING:
-    from feedmill.corpus.config import TokenizeConfig
-
-MEGATRON, CHAT = "", "ChatHandler"
-INSTRUCTION, PAIRWISE = "AlpacaStyleInstructionHandler", "AlpacaStylePairwiseHandler"
-PROCESS_REWARD = "AlpacaStyleProcessRewardHandler"
-PLAIN_TEXT = (MEGATRON, "GeneralPretrainHandler")
-RL_PROMPTS = ("R1AlpacaStyleInstructionHandler", "Math17kAlpacaStyleInstructionHandler")
-TEMPLATED = (INSTRUCTION, PAIRWISE, *RL_PROMPTS)
-
-HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
 TEMPLATE_ROLES = ("prompt", "query", "response", "history", "system", "chosen", "rejected")
 CHAT_ROLES = ("messages", "tools", "system", "prompt", "chosen", "rejected")
-CHAT_KEYS = (
-    "chat_data",
-    "train_on",
-    "chat_template_kwargs",
-    "chat_template_path",
-    "parse_tool_arguments",
-    "allow_left_out",
-)
+CHAT_TEMPLATE_KEYS = ("chat_template_kwargs", "chat_template_path", "parse_tool_arguments")
+CHAT_KEYS = ("chat_data", "train_on", *CHAT_TEMPLATE_KEYS, "allow_left_out")
 TEMPLATE_KEYS = ("prompt_type", "prompt_type_path", "enable_thinking")
 RENDERING_ARGUMENTS = ("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message")
 
@@ -40,7 +32,7 @@ USED_BY = {
 }
 
 
-def unused(config: "TokenizeConfig") -> list[str]:
+def unused(config: TokenizeKeys) -> list[str]:
     """The keys that this config's other settings leave without effect."""
     keys = [key for key, handlers in USED_BY.items() if config.handler_name not in handlers]
     keys += [] if config.split_sentences else ["keep_newlines", "lang"]
@@ -50,23 +42,11 @@ def unused(config: "TokenizeConfig") -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def _changed(config: "TokenizeConfig", *keys: str) -> list[str]:
+def _changed(config: TokenizeKeys, *keys: str) -> list[str]:
     return [key for key in keys if getattr(config, key) != type(config).model_fields[key].default]
 
 
-def _tokenizer_problems(config: "TokenizeConfig") -> Iterator[str]:
-    if config.is_plain_text and config.tokenizer_type not in (None, *HUGGING_FACE_TYPES):
-        yield (
-            f"tokenizer_type {config.tokenizer_type} is not supported. Use HuggingFaceTokenizer, with the "
-            "tokenizer's hub name or folder in tokenizer_model (for GPT-2: openai-community/gpt2)."
-        )
-    if not config.tokenizer:
-        yield "Name a tokenizer in tokenizer_name_or_path or tokenizer_model."
-    if config.tokenizer_model not in (None, config.tokenizer):
-        yield "tokenizer_model and tokenizer_name_or_path name two tokenizers. Keep one."
-
-
-def _length_problems(config: "TokenizeConfig") -> Iterator[str]:
+def _length_problems(config: TokenizeKeys) -> Iterator[str]:
     if not config.seq_length:
         yield from (f"{key} needs seq_length." for key in _changed(config, "pack", "on_too_long"))
     if config.neat_pack and not config.pack:
@@ -77,7 +57,7 @@ def _length_problems(config: "TokenizeConfig") -> Iterator[str]:
         yield "on_too_long=truncate would cut off the end of a prompt, which asks for the answer. Use drop or fail."
 
 
-def _role_problems(config: "TokenizeConfig") -> Iterator[str]:
+def _role_problems(config: TokenizeKeys) -> Iterator[str]:
     roles = CHAT_ROLES if config.handler_name == CHAT else TEMPLATE_ROLES
     answers = ("chosen", "rejected") if config.handler_name == PAIRWISE else ("response",)
     for role, field in (config.map_keys or {}).items():
@@ -89,7 +69,7 @@ def _role_problems(config: "TokenizeConfig") -> Iterator[str]:
         yield f"dataset_additional_keys cannot hold {key}, which is always written."
 
 
-def _mix_problems(config: "TokenizeConfig") -> Iterator[str]:
+def _mix_problems(config: TokenizeKeys) -> Iterator[str]:
     if config.is_mix and not (config.is_plain_text and len(config.json_keys) == 1):
         yield f"{_changed(config, 'sources', 'valid_fraction', 'merge')[0]} is for plain text with one of json_keys."
     if len({source.name.lower() for source in config.sources}) < len(config.sources):
@@ -100,9 +80,10 @@ def _mix_problems(config: "TokenizeConfig") -> Iterator[str]:
         yield "valid_fraction leaves nothing to train on. It is a share, such as 0.001."
 
 
-def problems(config: "TokenizeConfig") -> Iterator[str]:
+def problems(config: TokenizeKeys) -> Iterator[str]:
     """A key that a replaced tool ignores is accepted. One whose being ignored would surprise is not."""
-    yield from _tokenizer_problems(config)
+    if not config.tokenizer:
+        yield "Name a tokenizer in tokenizer_name_or_path or tokenizer_model."
     if config.handler_name == MEGATRON:
         for key in _changed(config, "seq_length", "map_keys", *TEMPLATE_KEYS):
             yield f"{key} needs a handler_name. For plain text, that is GeneralPretrainHandler."

@@ -8,19 +8,16 @@ from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, model_validator
 
-from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
+from feedmill.core.job import JobConfig
 from feedmill.core.publish.outputs import HIDDEN_FOLDER
-from feedmill.core.settings import FileName, JobConfig, Settings, Text, Texts, nearest
+from feedmill.core.settings import FileName, Settings, Text, Texts, nearest
 from feedmill.core.yaml_text import load_yaml
-from feedmill.jobs import JOBS
+from feedmill.jobs import JOBS, WATCHED_JOB
 from feedmill.plans.placeholders import fill
-
-CHOSEN_BY_THE_PLAN = ("output", "output_prefix", "output_path", "map_history", "parts_dir", "work_name")
-PARTS = "parts"
 
 
 def _check_time_zone(name: str) -> str:
@@ -31,10 +28,10 @@ def _check_time_zone(name: str) -> str:
     return name
 
 
-def _refuse_chosen_keys(values: dict[str, Any]) -> dict[str, Any]:
+def _refuse_chosen_keys(values: dict[str, Any], given: ValidationInfo) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in values.items()}
-    if chosen := [key for key in CHOSEN_BY_THE_PLAN if key in values]:
-        raise ValueError(f"the plan chooses {chosen[0]}. Remove it")
+    for key in {"work_name", *JOBS[given.data.get("job", WATCHED_JOB)].chosen_by_plans}.intersection(values):
+        raise ValueError(f"the plan chooses {key}. Remove it")
     return values
 
 
@@ -42,7 +39,7 @@ Keys = Annotated[dict[str, Any], AfterValidator(_refuse_chosen_keys)]
 
 
 class PlannedJob(Settings):
-    job: Literal["tokenize", "merge", "records", "checkpoint", "tasklogs", "serving"]
+    job: Literal[tuple(JOBS)]  # type: ignore[valid-type]
     """The command that this job runs."""
     config: Keys
     """That command's keys, without its output."""
@@ -140,12 +137,8 @@ class Plan(Settings):
                 key: value if job.config.is_free_form(key) else fill(value, date, needs)
                 for key, value in planned.config.items()
             }
-            # A job that is frozen on another's map gives out no id, and so has no history.
-            if planned.job == "records" and not (values.get("map_mode") == "frozen" and values.get("feature_map")):
-                values["map_history"] = own
-            if planned.job == "tokenize" and "merge" in values:
-                values["parts_dir"] = storage.join(own, PARTS)
-            return job.config.parse(values | job.output_settings(folder, name)).resolved()
+            config: JobConfig = job.config.parse(values | job.night_keys(values, name, folder, own))
+            return config
 
     def markers(self, name: str, date: datetime.date) -> list[str]:
         with self._reading(f"job {name}"):
@@ -153,14 +146,15 @@ class Plan(Settings):
                 raise ConfigError("wait_for takes neither a pattern nor {needs.NAME}. Name each file.")
             return list(map(storage.absolute, fill(self.jobs[name].wait_for, date, {})))
 
-    def watch_config(self, name: str, changes: dict[str, Any]) -> CheckpointConfig:
+    def watch_config(self, name: str, changes: dict[str, Any]) -> Any:
         if name not in self.watch:
             raise ConfigError(f"{self.uri} has no watch {name}.{nearest(name, list(self.watch))}")
         with self._reading(f"watch {name}"):
-            if "{date" in str(keys := self.watch[name].config) or "{step}" in str(keys.get("test")):
+            model, keys = JOBS[WATCHED_JOB].config, self.watch[name].config
+            if "{date" in str(keys) or "{step}" in str(keys.get(model.input_key)):
                 raise ConfigError("a watch has no date, and finds the steps itself. Name the folder that holds them.")
-            values = self.watch[name].config | {"output": self.folder_of(name)}
-            return CheckpointConfig.parse(values | changes).resolved()
+            folder = self.folder_of(name)
+            return model.parse(keys | JOBS[WATCHED_JOB].night_keys(keys, name, folder, folder) | changes)
 
 
 @contextmanager

@@ -6,27 +6,23 @@ only then does `latest` move. All of that happens under the job's lock.
 
 import datetime
 import itertools
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import itemgetter
 from typing import Literal
 
 from feedmill.core import storage
-from feedmill.core.errors import BusyError, InputError
+from feedmill.core.errors import BusyError
+from feedmill.core.job import JobConfig
 from feedmill.core.publish.latest import LATEST, LEDGER, Latest, follow_latest
 from feedmill.core.publish.outputs import HIDDEN_FOLDER, Output
 from feedmill.core.publish.publisher import Publisher
-from feedmill.core.reading.listing import walk
 from feedmill.core.report.manifest import FORMAT_VERSION, RelativePath, read_stored
 from feedmill.core.settings import Model
 from feedmill.core.storage import locks
-from feedmill.corpus.mixes.pruning import parts_named_in, remove_other_parts
-from feedmill.plans.config import PARTS
-from feedmill.records.config import MAP_FILE
-from feedmill.records.feature_map import FeatureMap
+from feedmill.jobs import JOBS
 
 PIN = "PINNED"
-_NAMES_PARTS = re.compile(r"\.(blend|manifest|journal)\b")
 
 Status = Literal["unfinished", "ok", "pruned"]
 
@@ -40,7 +36,7 @@ class Run(Model):
     page_name: str
     status: Status = "unfinished"
     ids: int = 0
-    """How many values the job's feature map had after it."""
+    """How many ids the job's nights had given out after it."""
 
 
 class Ledger(Model):
@@ -74,32 +70,22 @@ class Nights:
         self._store(LEDGER, Ledger(runs=self._runs))
 
     def _output_of(self, run: Run) -> Output:
-        return Output(self._uri(run.folder), run.name, run.page_name)
+        return JOBS[run.job].output_type(self._uri(run.folder), run.name, run.page_name)
 
     def good_folder(self, date: datetime.date) -> str | None:
-        return next(
-            (self._uri(run.folder) for run in reversed(self._runs) if (run.date, run.status) == (date, "ok")), None
-        )
+        good = (run for run in reversed(self._runs) if (run.date, run.status) == (date, "ok"))
+        return next((self._uri(run.folder) for run in good), None)
 
     def new_folder(self, date: datetime.date) -> str:
         listing = storage.list_folder(self.folder)
-        taken = {run.folder for run in self._runs} | set(
-            map(storage.name, listing.folders + [f.uri for f in listing.files])
-        )
+        present = map(storage.name, listing.folders + [file.uri for file in listing.files])
+        taken = {*present, *(run.folder for run in self._runs)}
         names = (f"{date}.{number}" if number > 1 else str(date) for number in itertools.count(1))
         return self._uri(next(name for name in names if name not in taken))
 
-    def check_history(self) -> None:
-        """A head that is lost, or restored from too old a copy, would give out ids again."""
-        fullest, uri = max(reversed(self._runs), key=lambda run: run.ids, default=None), self._uri(MAP_FILE)
-        head, newer = FeatureMap.read(uri) if storage.stat(uri) else None, None
-        if fullest and fullest.ids > sum(slot.values for slot in (head.layout.slots.values() if head else ())):
-            newer = self._uri(fullest.folder, MAP_FILE)
-        # The ledger may have been lost or set back with it.
-        elif storage.stat(last := storage.join(follow_latest(self._uri(LATEST)), MAP_FILE)):
-            newer = None if head and head.contains(FeatureMap.read(last)) else last
-        if newer:
-            raise InputError(f"{uri} is missing or out of date, so values would get new ids. Copy {newer} there.")
+    def check_history(self, job: str, config: JobConfig) -> None:
+        ids, folder = max(((run.ids, run.folder) for run in reversed(self._runs)), key=itemgetter(0), default=(0, ""))
+        JOBS[job].check_history(config, ids, self._uri(folder), follow_latest(self._uri(LATEST)))
 
     def begin(self, date: datetime.date, job: str, output: Output) -> Run:
         run = Run(folder=storage.name(output.folder), date=date, job=job, name=output.name, page_name=output.page_name)
@@ -140,17 +126,9 @@ class Nights:
             is_due = run.date < first_kept or is_litter or run.status == "pruned"
             if is_due and not storage.stat(output.uri(PIN)) and self._remove(run) and run.status == "ok":
                 removed.append(output.folder)
-        if first_kept > datetime.date.min and storage.list_folder(parts := self._uri(PARTS)).files:
-            remove_other_parts(parts, parts_named_in(self._blends_and_manifests()))
+        for job in {run.job for run in self._runs if first_kept > datetime.date.min}:
+            JOBS[job].prune_shared(self.folder)
         return removed
-
-    def _blends_and_manifests(self) -> Iterator[str]:
-        """Anywhere below the job's folder, since a night may have been renamed, or may be missing from the ledger."""
-        for file in walk(self.folder):
-            if storage.is_link(file.uri) and not storage.stat(file.uri):
-                raise InputError(f"{file.uri} leads nowhere, so it is unknown which parts it needs. Mend or remove it.")
-            if _NAMES_PARTS.search(storage.name(file.uri)):
-                yield file.uri
 
     def _remove(self, run: Run) -> bool:
         output = self._output_of(run)

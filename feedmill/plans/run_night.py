@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Literal, cast
+from typing import Literal
 
 from feedmill.core import storage
 from feedmill.core.errors import (
@@ -17,12 +17,13 @@ from feedmill.core.errors import (
     TransientStorageError,
     describe_fault,
 )
-from feedmill.core.report.manifest import FORMAT_VERSION, Report, SubsetCounts
+from feedmill.core.job import JobConfig
+from feedmill.core.report.manifest import FORMAT_VERSION, Report, Result, SubsetCounts
 from feedmill.core.report.summaries import Summary, name_some
-from feedmill.core.settings import JobConfig, Model, nearest
+from feedmill.core.settings import Model, nearest
+from feedmill.jobs import JOBS
 from feedmill.plans.config import Plan
 from feedmill.plans.history import PIN, Nights
-from feedmill.records.report import RecordsReport
 
 RunJob = Callable[[str, JobConfig], Report]
 """From a command's name and its config."""
@@ -43,7 +44,7 @@ class JobOutcome(Model):
     exit_status: ExitStatus = ExitStatus.DONE
 
 
-class NightReport(Model):
+class NightReport(Result):
     job: str = "nightly"
     format_version: int = FORMAT_VERSION
     status: Literal["ok", "failed"]
@@ -51,12 +52,14 @@ class NightReport(Model):
     date: datetime.date
     jobs: dict[str, JobOutcome]
 
-    @property
-    def warnings(self) -> list[str]:
+    def warning_texts(self) -> list[str]:
         return [f"{name}: {warning}" for name, outcome in self.jobs.items() for warning in outcome.warnings]
 
-    def warning_texts(self) -> list[str]:
-        return self.warnings
+    def exit_status(self) -> ExitStatus:
+        return max(outcome.exit_status for outcome in self.jobs.values())
+
+    def describe_failures(self) -> str:
+        return " ".join(f"{name} {job.status}: {job.error}" for name, job in self.jobs.items() if job.error)
 
     def summarize(self) -> Summary:
         lines = [f"The night of {self.date}:"]
@@ -69,17 +72,6 @@ class NightReport(Model):
             else:
                 lines.append(f"  {name} {outcome.status}: {outcome.error}")
         return Summary(lines)
-
-
-class NightFailedError(FeedmillError):
-    has_report = True
-
-    def __init__(self, report: NightReport) -> None:
-        super().__init__(report)
-        self.report, self.exit_status = report, max(outcome.exit_status for outcome in report.jobs.values())
-
-    def __str__(self) -> str:
-        return " ".join(f"{name} {job.status}: {job.error}" for name, job in self.report.jobs.items() if job.error)
 
 
 def chosen_jobs(plan: Plan, date: datetime.date, only: list[str] | None) -> list[str]:
@@ -132,12 +124,11 @@ class _Night:
     def _run(self, name: str, nights: Nights) -> JobOutcome:
         plan, planned, folder = self._plan, self._plan.jobs[name], nights.new_folder(self._date)
         config = plan.job_config(name, self._date, folder, {need: self._folder_of_need(need) for need in planned.needs})
-        if has_history := bool(getattr(config, "map_history", None)):
-            nights.check_history()
+        nights.check_history(planned.job, config)
         run = nights.begin(self._date, planned.job, config.target)
         report = self._run_job(planned.job, config)
         self._in_use.enter_context(nights.in_use(folder))
-        ids = sum(slot.values for slot in cast(RecordsReport, report).feature_map.slots) if has_history else 0
+        ids = JOBS[planned.job].ids_given(config, report)
         is_latest, warnings, pruned = nights.succeed(run, ids), list(report.warning_texts()), []
         try:
             if self._date < (first_kept := nights.first_kept(planned.keep or plan.keep)):

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from feedmill.core import storage
-from feedmill.core.settings import NOT_IN_KEY, JobConfig, Text
+from feedmill.core.job import JobConfig
+from feedmill.core.settings import NOT_IN_KEY, Location
 
 Milliseconds = Annotated[float, Field(ge=0, le=10**12)]
 
@@ -13,26 +13,20 @@ Milliseconds = Annotated[float, Field(ge=0, le=10**12)]
 class ProfileJobConfig(JobConfig):
     main_keys = ("input", "output")
 
-    input: Annotated[Text, NOT_IN_KEY]
+    input: Annotated[Location, NOT_IN_KEY]
     """A folder that is searched to any depth. Nothing in it is changed."""
-    output: Annotated[Text, NOT_IN_KEY]
+    output: Annotated[Location, NOT_IN_KEY]
     """The folder that gets the results."""
     from_ms: Milliseconds | None = None
     """The trace leaves out what has ended before this time, counted from its first event. Tables keep everything."""
     to_ms: Milliseconds | None = None
     """The trace leaves out what starts after this time."""
-    keep_subsets: Annotated[bool, NOT_IN_KEY] = True
-    """Keep finished work for the next run, which about doubles the storage."""
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
         if self.to_ms is not None and self.to_ms < (self.from_ms or 0):
             raise ValueError("to_ms lies before from_ms. Swap them.")
         return self
-
-    def resolved(self) -> Self:
-        paths = {"input": storage.absolute(self.input), "output": storage.absolute(self.output)}
-        return super().resolved().model_copy(update=paths)
 
     def in_window(self, starts_ns: Any, ends_ns: Any, first_ns: int) -> Any:
         """Which of these spans the trace shows."""

@@ -120,9 +120,8 @@ def _as_keys(texts: Texts, column: Column, rows: Array | None = None) -> tuple[A
     if column.key != "hex":
         return _tidy_integers(texts.distinct) if column.key == "integer" else texts.distinct, {}
     matches = pc.match_substring_regex(texts.distinct, HEX)
-    numbers = (
-        pc.binary_join_element_wise("0x", pc.if_else(matches, texts.distinct, "0"), "").cast(pa.uint64()).to_numpy()
-    )
+    literals = pc.binary_join_element_wise("0x", pc.if_else(matches, texts.distinct, "0"), "")
+    numbers = literals.cast(pa.uint64()).to_numpy()
     keys = pa.array(numbers % np.uint64(column.modulo) if column.modulo else numbers).cast(pa.string())
     problems = _problems(texts, ~_flags(matches) & ~texts.is_missing, "not a hexadecimal number", rows)
     return pc.if_else(matches, keys, MISSING), problems
@@ -170,9 +169,8 @@ def _convert_dense(texts: Texts, column: Column, missing: list[str], decimal: st
         numbers = np.log(numbers) if column.log else numbers
     why = "which has no logarithm (set shift or fill)" if column.log else "too large for float32"
     problems = _problems(texts, ~_fits_float32(numbers), why, for_missing=f", and gets the fill, {why}")
-    problems |= _not_a_number(
-        texts, ~is_number & ~is_missing, decimal, "not a number (if it means none, list it in missing)"
-    )
+    what = "not a number (if it means none, list it in missing)"
+    problems |= _not_a_number(texts, ~is_number & ~is_missing, decimal, what)
     with np.errstate(all="ignore"):
         stored = numbers if column.has_slot else _narrowest(numbers.astype(np.float32))
     counted = {"missing_numbers_filled": texts.missing_cells()} if is_missing.any() else {}

@@ -15,7 +15,7 @@ import pyarrow as pa
 from feedmill.core.arrays import Array
 from feedmill.core.settings import Model
 from feedmill.core.work.receipts import Receipt, Stage, Tally
-from feedmill.core.work.subsets import Done
+from feedmill.core.work.subsets import DoneSubset
 from feedmill.records.recipe import Recipe
 
 SUMMARY_ROLE = "chunks"
@@ -72,13 +72,13 @@ class StoredChunk:
         return lines.astype(np.int64) + self.lines_before, dict(zip(recipe.used, columns, strict=True))
 
 
-def stored_chunks(stage: Stage, done: list[Done]) -> list[StoredChunk]:
+def stored_chunks(stage: Stage, done: list[DoneSubset]) -> list[StoredChunk]:
     """Of one input file's subsets."""
     chunks, lines_before = [], 0
     for item in done:
         for number, summary in enumerate(json.loads(stage.read_bytes(item.receipt, SUMMARY_ROLE))):
             files = {role: item.receipt.files[f"{role}.{number}"] for role in ("rows", "keys")}
             receipt = Receipt(key=item.receipt.key, files=files, tally=Tally())
-            chunks.append(StoredChunk(stage, receipt, ChunkSummary(**summary), item.subset.file.uri, lines_before))
+            chunks.append(StoredChunk(stage, receipt, ChunkSummary(**summary), item.unit.subset.file.uri, lines_before))
         lines_before += item.receipt.tally.lines
     return chunks

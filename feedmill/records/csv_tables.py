@@ -1,10 +1,8 @@
 """Reading CSV and TSV in chunks of rows. Every cell stays text, and nothing about it is guessed."""
 
-import csv
 import io
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,41 +13,32 @@ from feedmill.core.errors import InputError
 from feedmill.core.reading.csv_files import (
     DELIMITERS,
     JOINT,
-    QuoteTracker,
-    could_be_several_rows,
+    Dialect,
     cut_csv,
+    find_dialect,
     one_character,
-    read_start,
+    parse_rows,
     refuse_late_header,
-    split_delimiter_line,
 )
-from feedmill.core.reading.cutting import Subset, SubsetReader, line_in_file, read_head
+from feedmill.core.reading.cutting import Subset, SubsetReader, read_head
+from feedmill.core.reading.reasons import NOT_UTF8, Reject
 from feedmill.core.storage import FileInfo
-from feedmill.core.work.rejects import MALFORMED, NOT_UTF8, Reject
 from feedmill.records.recipe import Recipe
 from feedmill.records.splitting import choose_runs, split_columns
 from feedmill.records.tables import Chunk, column_layout, find_columns, partition_of
 
 CHUNK_BYTES = 21_400_000  # a third of a default subset
-LOOKED_AT_ROWS = 20
 
 
 class CutInsideCellError(InputError):
     """A subset ends at a line break within quotes, so its file must be cut anew, with `follows_quotes`."""
 
 
-def parse_rows(text: str, delimiter: str, **options: Any) -> Any:
-    """A `csv.reader`. Blanks around a cell do not count, unless a blank is the delimiter."""
-    lines = io.StringIO(text.replace(delimiter, one_character(delimiter)), newline="")
-    return csv.reader(lines, delimiter=one_character(delimiter), skipinitialspace=delimiter != " ", **options)
-
-
-def first_rows(uri: str, delimiter: str | None = None) -> tuple[dict[str, list[list[str]]], bool]:
-    """The first rows under each delimiter that the file may have, and whether a line above them names it."""
-    told, text = split_delimiter_line(read_start(uri, checked_characters=1000))
-    delimiters = [delimiter or told] if delimiter or told else [*DELIMITERS, "::"]
-    rows = {each: islice(filter(None, parse_rows(text, each)), LOOKED_AT_ROWS) for each in filter(None, delimiters)}
-    return {each: [[cell.strip() for cell in row] for row in rows[each]] or [[]] for each in rows}, bool(told)
+def first_rows(uri: str, names: Collection[str] = (), delimiter: str | None = None) -> tuple[Dialect, list[list[str]]]:
+    """Blanks around a cell do not count."""
+    delimiters = [delimiter] if delimiter else [*DELIMITERS, "::"]
+    dialect, rows = find_dialect(uri, names, len(names), delimiters, skips_blanks=True)
+    return dialect, [[cell.strip() for cell in row] for row in rows]
 
 
 def _columns_without_header(rows: list[list[str]], recipe: Recipe, lacking: list[set[str]]) -> list[str]:
@@ -71,35 +60,23 @@ def _refuse_a_shifted_label(uri: str, rows: list[list[str]], recipe: Recipe) -> 
 
 
 def csv_layout(uri: str, recipe: Recipe, may_lack_labels: bool) -> dict[str, Any]:
-    (rows, has_delimiter_line), names = first_rows(uri, recipe.delimiter), set(map(str.casefold, recipe.columns))
-    named = {each: names & set(map(str.casefold, found[0])) for each, found in rows.items()}
-    widths = {each: len(found[0]) for each, found in rows.items()}
-    delimiter = max(rows, key=lambda each: (len(named[each]), widths[each] == len(recipe.columns), widths[each]))
+    dialect, rows = first_rows(uri, recipe.columns, recipe.delimiter)
+    named = set(map(str.casefold, recipe.columns)).intersection(map(str.casefold, rows[0]))
     partition, labels = set(partition_of(uri, recipe)), set(recipe.having("label") if may_lack_labels else ())
     needed = [name for name in recipe.used if name not in partition and name not in labels] or list(recipe.used)
-    cells = [cell for cell in rows[delimiter][0] if cell or delimiter != " "]
-    has_header = 2 * len(named[delimiter]) >= len(needed) if recipe.header is None else recipe.header
-    if len(recipe.used) > 1 and len(named[delimiter]) < len(needed):
+    cells = [cell for cell in rows[0] if cell or dialect.delimiter != " "]
+    has_header = 2 * len(named) >= len(needed) if recipe.header is None else recipe.header
+    if len(recipe.used) > 1 and len(named) < len(needed):
         refuse_late_header(uri, needed)
     if has_header and cells:
         width, positions = len(cells), find_columns(uri, cells, recipe, may_lack_labels)
     else:
-        stored = _columns_without_header(rows[delimiter], recipe, [partition, labels, partition | labels])
+        stored = _columns_without_header(rows, recipe, [partition, labels, partition | labels])
         if labels.difference(stored, partition):
-            _refuse_a_shifted_label(uri, rows[delimiter], recipe)
+            _refuse_a_shifted_label(uri, rows, recipe)
         width, positions = len(stored), {name: at for at, name in enumerate(stored) if name in recipe.used}
-    dialect = {"delimiter": delimiter, "quoting": recipe.quoting, "has_delimiter_line": has_delimiter_line}
-    return {
-        "format": "csv",
-        **dialect,
-        "has_header": has_header,
-        "width": width,
-        **column_layout(uri, recipe, positions),
-    }
-
-
-def _track_quotes(layout: dict[str, Any]) -> QuoteTracker | None:
-    return None if layout["quoting"] is False else QuoteTracker(layout["delimiter"], skips_blank=True)
+    layout = {"format": "csv", "dialect": dialect.model_dump() | {"quoting": recipe.quoting}, "has_header": has_header}
+    return layout | {"width": width, **column_layout(uri, recipe, positions)}
 
 
 def cut_rows(
@@ -107,24 +84,24 @@ def cut_rows(
 ) -> list[Subset]:
     """Few tables have line breaks in their cells. Unless its start shows one, a file is not read just to cut it."""
     layout = csv_layout(file.uri, recipe, may_lack_labels)
-    if not follows_quotes and file.size_bytes > subset_bytes and (quotes := _track_quotes(layout)):
+    dialect = Dialect(**layout["dialect"])
+    if not follows_quotes and file.size_bytes > subset_bytes and (quotes := dialect.track_quotes()):
         follows_quotes = any(map(quotes.ends_inside, io.BytesIO(read_head(file.uri))))
-    return cut_csv(file, subset_bytes, layout, _track_quotes(layout) if follows_quotes else None)
+    return cut_csv(file, subset_bytes, layout, dialect.track_quotes() if follows_quotes else None)
 
 
 class _CsvParser:
     def __init__(self, subset: Subset) -> None:
-        self._subset, self._delimiter = subset, subset.layout["delimiter"]
+        self._subset, self._dialect = subset, Dialect(**subset.layout["dialect"])
+        self._delimiter = self._dialect.delimiter
         self._width, self._positions = subset.layout["width"], subset.layout["positions"]
-        self._is_quoting = subset.layout["quoting"] is not False
-        self._is_unsure = subset.layout["quoting"] is None and self._delimiter == "\t"
         ends = re.escape(self._delimiter.encode()) + rb"\r\n"
         self._plain_quotes = re.compile(rb'(?:[^"]++|(?<![^%s])"(?:[^"\r\n]++|"")*+"(?![^%s]))*+' % (ends, ends))
         self._runs: list[range] = []
 
     def blocks(self, stream: BinaryIO) -> Iterator[bytes]:
         """Each ends at a row's end."""
-        quotes, file = _track_quotes(self._subset.layout), self._subset.file
+        quotes, file = self._dialect.track_quotes(), self._subset.file
         while block := stream.read(CHUNK_BYTES) + stream.readline():
             if len(self._delimiter) > 1 and JOINT.encode() in block:
                 raise InputError(f"{file.uri} holds the control character 0x1F. Remove it, or use a shorter delimiter.")
@@ -139,7 +116,7 @@ class _CsvParser:
 
     def quickly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk | None:
         """If each line is one good row."""
-        has_quotes, wanted = self._is_quoting and b'"' in block, set(self._positions.values())
+        has_quotes, wanted = self._dialect.quoting is not False and b'"' in block, set(self._positions.values())
         if has_quotes and (len(self._delimiter) > 1 or not self._plain_quotes.fullmatch(block)):
             return None
         if len(self._delimiter) > 1:
@@ -158,37 +135,19 @@ class _CsvParser:
         return Chunk({name: columns[position] for name, position in self._positions.items()}, lines, int(lines[-1]))
 
     def exactly(self, block: bytes, lines_before: int, has_header: bool) -> Chunk:
-        quoting = csv.QUOTE_MINIMAL if self._is_quoting else csv.QUOTE_NONE
-        reader = parse_rows(block.decode("utf-8", "surrogateescape"), self._delimiter, quoting=quoting, strict=True)
-        rows, lines, rejects, line = [], [], {}, lines_before + 1
-        try:
-            for cells in reader:
-                if self._delimiter == " " and len(cells) != self._width:  # columns that are aligned by runs of blanks
-                    cells = list(filter(None, cells))
-                elif len(self._delimiter) > 1:
-                    cells = [cell.replace(JOINT, self._delimiter) for cell in cells]
-                if len(cells) < 2 and not "".join(cells).strip() and (self._width > 1 or not cells):
-                    pass
-                elif has_header:
-                    has_header = False
-                elif self._is_unsure and could_be_several_rows(cells):
-                    raise csv.Error("this may be one quoted row, or several with quotes in their text")
-                elif len(cells) != self._width:
-                    rejects[line] = Reject(MALFORMED, f"{len(cells)} cells, but a row has {self._width}")
-                elif not _is_unicode("".join(row := [cells[at] for at in self._positions.values()])):
-                    rejects[line] = NOT_UTF8
-                else:
-                    rows.append(row)
-                    lines.append(line)
-                line = lines_before + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{self._subset.file.uri}, line {line_in_file(self._subset, line)}: broken quoting ({error}). "
-                "Close each quoted cell and double the quotes inside it, or set quoting in the recipe."
-            ) from None
+        text, rows, lines, rejects = io.StringIO(block.decode("utf-8", "surrogateescape"), newline=""), [], [], {}
+        parsed = parse_rows(text, self._subset, self._width, has_header, "set quoting in the recipe", lines_before)
+        for line, cells in parsed:
+            if isinstance(cells, Reject):
+                rejects[line] = cells
+            elif cells and _is_unicode("".join(row := [cells[at] for at in self._positions.values()])):
+                rows.append(row)
+                lines.append(line)
+            elif cells:
+                rejects[line] = NOT_UTF8
         columns = list(zip(*rows, strict=True)) or [()] * len(self._positions)
         arrays = {name: pa.array(column, pa.string()) for name, column in zip(self._positions, columns, strict=True)}
-        return Chunk(arrays, np.array(lines, np.int64), lines_before + reader.line_num, rejects)
+        return Chunk(arrays, np.array(lines, np.int64), line, rejects)
 
 
 def _is_unicode(text: str) -> bool:
@@ -198,7 +157,7 @@ def _is_unicode(text: str) -> bool:
 def csv_chunks(reader: SubsetReader) -> Iterator[Chunk]:
     subset, parser, lines_before = reader.subset, _CsvParser(reader.subset), 0
     with reader.stream() as stream:
-        if subset.start == 0 and subset.layout["has_delimiter_line"]:
+        if subset.start == 0 and subset.layout["dialect"]["has_delimiter_line"]:
             stream.readline()
             lines_before = 1
         for number, block in enumerate(parser.blocks(stream)):

@@ -9,8 +9,10 @@ from typing import Any
 from feedmill.core import storage
 from feedmill.core.errors import InputError
 from feedmill.core.reading.cutting import decompressed, is_parquet, open_parquet
+from feedmill.core.report.manifest import Result
+from feedmill.core.report.summaries import Summary
 from feedmill.records.cells import NUMBER
-from feedmill.records.csv_tables import first_rows, parse_rows
+from feedmill.records.csv_tables import first_rows
 from feedmill.records.parquet_tables import as_text
 from feedmill.records.tables import folder_values
 
@@ -23,17 +25,25 @@ YES = {"1", "true", "yes", "y", "t"}
 Cells = list[Any]
 
 
+class Draft(Result):
+    status: str = "ok"
+    recipe: str
+
+    def summarize(self) -> Summary:
+        return Summary([self.recipe])
+
+
 def _is_number(cell: object) -> bool:
     return isinstance(cell, str) and re.fullmatch(NUMBER, cell, re.ASCII) is not None
 
 
 def _sample_csv(uri: str) -> tuple[dict[str, Cells], bool]:
-    firsts, has_delimiter_line = first_rows(uri)
-    delimiter = max(firsts, key=lambda each: len(firsts[each][0]))
+    dialect, firsts = first_rows(uri)
     with storage.open_file(uri) as file, decompressed(uri, file) as stream:
-        lines = islice(io.TextIOWrapper(stream, "utf-8-sig", "replace", newline=""), has_delimiter_line, SAMPLE_ROWS)
-        sample = list(filter(None, parse_rows("".join(lines), delimiter)))
-    rows = [[cell.strip() for cell in row] for row in sample if len(row) == len(firsts[delimiter][0])]
+        text = io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="")
+        lines = islice(text, dialect.has_delimiter_line, SAMPLE_ROWS)
+        sample = list(filter(None, dialect.reader(lines)))
+    rows = [[cell.strip() for cell in row] for row in sample if len(row) == len(firsts[0])]
     is_title = len(rows) > 1 and len(rows[0]) > 2 and not any(rows[0][1:])
     if is_title or 2 * len(rows) < len(sample) or (sample[:1] and sample[0][0].startswith("```")):
         raise InputError(f"{uri}: its first line is unlike the rest. Remove any lines above the header.")

@@ -116,3 +116,16 @@ def refuse_renumbering(config: RecordsConfig, fitted: FeatureMap) -> None:
     stamp = read_checked(uri := _stamp_uri(config.target.folder), Stamp) if config.map_mode != "fit" else None
     if stamp and not fitted.has_grown_from(stamp):
         raise _set_back({}, uri, sum(stamp.entries.values()), stamp.sha256)
+
+
+def check_history(folder: str, most_ids: int, fullest_night: str, latest_night: str) -> None:
+    """A shared map that is lost, or restored from too old a copy, would give out ids again."""
+    uri = storage.join(folder, MAP_FILE)
+    head, newer = FeatureMap.read(uri) if storage.stat(uri) else None, None
+    if most_ids > sum(slot.values for slot in (head.layout.slots.values() if head else ())):
+        newer = storage.join(fullest_night, MAP_FILE)
+    # The plan's list of nights may have been lost or set back with it.
+    elif storage.stat(last := storage.join(latest_night, MAP_FILE)):
+        newer = None if head and head.contains(FeatureMap.read(last)) else last
+    if newer:
+        raise InputError(f"{uri} is missing or out of date, so values would get new ids. Copy {newer} there.")

@@ -173,13 +173,11 @@ class FeatureMap:
         return self.has_grown_from(other.stamp())
 
     def to_bytes(self) -> bytes:
-        schema = ENTRIES.insert(0, pa.field("column", pa.string())).with_metadata(
-            {"feedmill": self.layout.model_dump_json()}
-        )
+        layout = {"feedmill": self.layout.model_dump_json()}
+        schema = ENTRIES.insert(0, pa.field("column", pa.string())).with_metadata(layout)
         sink = io.BytesIO()
-        with pq.ParquetWriter(
-            sink, schema, use_dictionary=["column"], compression="zstd", write_page_checksum=True
-        ) as writer:
+        options = {"use_dictionary": ["column"], "compression": "zstd", "write_page_checksum": True}
+        with pq.ParquetWriter(sink, schema, **options) as writer:
             for column, entries in self.entries.items():
                 values = pc.if_else(pc.equal(entries["value"], MISSING), None, entries["value"])
                 table = entries.set_column(0, "value", values).add_column(0, "column", pa.repeat(column, len(entries)))
@@ -190,9 +188,8 @@ class FeatureMap:
     def read(cls, uri: str) -> Self:
         data = storage.read_bytes(uri)
         try:
-            table = pq.ParquetFile(
-                pa.py_buffer(data), page_checksum_verification=True, read_dictionary=["column"]
-            ).read()
+            file = pq.ParquetFile(pa.py_buffer(data), page_checksum_verification=True, read_dictionary=["column"])
+            table = file.read()
             layout = parse_stored(table.schema.metadata[b"feedmill"], uri, Layout)
             entries = _by_column(table, [column for column, slot in layout.slots.items() if slot.edges is None])
         except (pa.ArrowException, OSError, LookupError, TypeError, json.JSONDecodeError) as error:

@@ -19,7 +19,8 @@ from feedmill.core.errors import InputError
 from feedmill.core.hashing import content_hasher, hash_blocks
 from feedmill.core.publish.outputs import HIDDEN_FOLDER
 from feedmill.core.storage import locks
-from feedmill.core.work.receipts import Receipt, Stage, Tally
+from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
+from feedmill.core.work.units import Unit, complete
 from feedmill.records import numbering
 from feedmill.records.chunks import StoredChunk, pack_arrays
 from feedmill.records.config import MAP_FILE, RecordsConfig
@@ -47,13 +48,20 @@ class Mapping:
     warnings: list[str]
 
 
-def _store(stage: Stage, data: bytes, force: bool) -> Receipt:
-    key = stage.key(hash_blocks([data], content_hasher()))
-    if not force and (receipt := stage.find(key)):
-        return receipt
-    with stage.writing() as files:
-        files.put(DATA_ROLE, data)
-    return stage.save(key, files, Tally())
+@dataclass
+class _Stored(Unit):
+    """Bytes that are at hand. Their receipt only spares writing them again."""
+
+    stage: Stage
+    data: bytes
+    name, size_bytes = DATA_ROLE, 0
+
+    def key(self) -> str:
+        return self.stage.key(hash_blocks([self.data], content_hasher()))
+
+    def build(self, files: WorkFiles) -> Tally:
+        files.put(DATA_ROLE, self.data)
+        return Tally()
 
 
 def _in_batches(chunks: list[StoredChunk], least_keys: int) -> Iterator[list[tuple[StoredChunk, list[Any]]]]:
@@ -113,11 +121,9 @@ def _build_mapping(
     if mode == "fit" and storage.stat(config.target.uri(MAP_FILE)):
         warnings.append("The earlier feature map is replaced, so embeddings trained with it may no longer fit the ids.")
     unowned: Counter[str] = Counter()
-    ids = [
-        _store(stage, pack_arrays(arrays), config.force)
-        for arrays in _look_up(feature_map, recipe, train + test, unowned)
-    ]
-    map_receipt = _store(stage, data := feature_map.to_bytes(), config.force)
+    by_chunk = _look_up(feature_map, recipe, train + test, unowned)
+    ids = [complete(_Stored(stage, pack_arrays(arrays))).receipt for arrays in by_chunk]
+    map_receipt = complete(_Stored(stage, data := feature_map.to_bytes())).receipt
     stamp = feature_map.stamp().model_copy(update={"sha256": hashlib.sha256(data).hexdigest()})
     is_unchanged = old is not None and old.layout == feature_map.layout
     return Mapping(mode, feature_map.layout, stamp, map_receipt, ids, new_ids, dict(+unowned), is_unchanged, warnings)

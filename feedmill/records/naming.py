@@ -15,13 +15,9 @@ def name_files(sources: list[str], part_counts: list[int], is_numbered: bool) ->
     bases = list(map(storage.name, paths))
 
     def names(stems: list[str]) -> list[list[str]]:
-        return [
-            [
-                f"{stem.lstrip('.')}.{part:05}{SUFFIX}" if is_numbered else stem.lstrip(".") + SUFFIX
-                for part in range(count)
-            ]
-            for stem, count in zip(stems, part_counts, strict=True)
-        ]
+        ending = f".{{:05}}{SUFFIX}" if is_numbered else SUFFIX
+        pairs = zip(stems, part_counts, strict=True)
+        return [[stem.lstrip(".") + ending.format(part) for part in range(count)] for stem, count in pairs]
 
     for stems in (bases, [path[shared:].replace("/", "_") for path in paths]):
         if all(one < other for one, other in pairwise(name for of_file in names(stems) for name in of_file)):

@@ -94,9 +94,8 @@ def _fit_column(name: str, recipe: Recipe, offset: int, counted: Counted) -> tup
             raise _slot_is_full(name, column, len(own.keys) + column.missing_last)
         own = own.keep(np.isin(np.arange(len(own.keys)), np.argsort(-own.counts, kind="stable")[:room]))
     if column.missing_last:
-        own = _fold(
-            [own, Counted(pa.array([MISSING], pa.large_string()), counted.counts[is_missing].sum(keepdims=True))]
-        )
+        missing = Counted(pa.array([MISSING], pa.large_string()), counted.counts[is_missing].sum(keepdims=True))
+        own = _fold([own, missing])
     count, unknown_ids = len(own.keys), recipe.unknown_ids(column)
     slot = Slot(
         column=name,
@@ -159,9 +158,8 @@ class _Extension:
         ids = self._own_ids(slot, column, len(new.keys))
         own_count, late = len(ids), new.keys[len(ids) :]
         ids = np.append(ids, self._shared_ids(slot, column, late)) if len(late) else ids
-        return slot.model_copy(update={"values": slot.values + own_count}), _entries(
-            new, ids, np.arange(len(ids)) >= own_count
-        )
+        entries = _entries(new, ids, np.arange(len(ids)) >= own_count)
+        return slot.model_copy(update={"values": slot.values + own_count}), entries
 
 
 def extend(old: FeatureMap, recipe: Recipe, counted: dict[str, Counted], max_ids: int | None) -> FeatureMap:
@@ -174,9 +172,8 @@ def extend(old: FeatureMap, recipe: Recipe, counted: dict[str, Counted], max_ids
         counts[places[places != NO_ID]] = seen.counts[places != NO_ID]
         new = seen.keep((places == NO_ID) & (seen.counts >= column.min_count))
         if column.slot_size and column.hash_buckets:  # those that find no room are hashed without being listed
-            new = new.keep(
-                np.arange(len(new.keys)) < column.slot_size - recipe.reserved_ids(column) - slots[name].values
-            )
+            room = column.slot_size - recipe.reserved_ids(column) - slots[name].values
+            new = new.keep(np.arange(len(new.keys)) < room)
         slots[name], added = extension.add(slots[name], column, new)
         entries[name] = pa.concat_tables([known.set_column(2, "count", pa.array(counts)), added])
     changes = {"slots": slots, "table_size": extension.table_size, "overflow_ids": extension.overflow_ids}

@@ -1,13 +1,12 @@
 """Planning a records run: first its subsets, and once they are scanned, its output files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError
 from feedmill.core.hashing import key_of
 from feedmill.core.publish.ownership import own_paths
-from feedmill.core.reading.choosing import Chooser, Inputs, warn_of_repeats
 from feedmill.core.reading.compressions import estimate_mb
 from feedmill.core.reading.cutting import Subset, is_parquet
 from feedmill.core.report.manifest import Rows
@@ -16,7 +15,7 @@ from feedmill.core.storage import FileInfo
 from feedmill.core.work.drop_limits import by_file, find_excess
 from feedmill.core.work.receipts import Stage
 from feedmill.core.work.rejects import total_rows
-from feedmill.core.work.subsets import Done, Plan, make_plan
+from feedmill.core.work.subsets import DoneSubset, SubsetPlan, make_plan
 from feedmill.core.work.workers import Execution, Workload, choose_execution
 from feedmill.records.chunks import StoredChunk, stored_chunks
 from feedmill.records.config import MAP_FILE, SPLITS, SUFFIX, RecordsConfig
@@ -29,11 +28,12 @@ from feedmill.records.recipe import LABEL, Recipe, load_recipe
 from feedmill.records.scan import SubsetScanner
 from feedmill.records.shards import Format, WriteUnit, cut_into, plan_units
 from feedmill.records.slips import check_separators, refuse_leak, refuse_missing_labels
+from feedmill.records.tables import choose_tables
 
 STAGE_VERSION = 4
-"""Raise it with any change that makes the same input and settings give other bytes."""
 
 LEFT_OVER = "left_over"
+PARSING_KEYS = {"columns", "header", "delimiter", "decimal", "quoting", "missing"}
 SCAN_SECONDS_PER_MB = {"python": 0.001, "native": 0.008}
 WRITE_SECONDS_PER_ROW = {"python": 4e-7, "native": 1e-6}
 
@@ -44,7 +44,7 @@ class ScanPlan:
     recipe: Recipe
     splits: list[str]
     """Of each of `work.files`."""
-    work: Plan
+    work: SubsetPlan
     execution: Execution
     build: SubsetScanner
     warnings: list[str]
@@ -59,8 +59,8 @@ class ScanPlan:
 
     def stage(self, writes_finals: bool = False, **recipe: object) -> Stage:
         """For what comes after the scan."""
-        folder = storage.join(self.config.target.work_folder, "encoded")
-        return Stage(folder=folder, recipe={"stage": f"records {STAGE_VERSION}", **recipe}, writes_finals=writes_finals)
+        stage = self.config.stage(f"records {STAGE_VERSION}", recipe, folder="encoded")
+        return stage.model_copy(update={"writes_finals": writes_finals})
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class PlannedFile:
 @dataclass(frozen=True)
 class WritePlan:
     scan: ScanPlan
-    done: list[Done]
+    done: list[DoneSubset]
     sources: list[Source]
     rows: Rows
     single_valued: list[str]
@@ -96,51 +96,36 @@ class WritePlan:
     mapping: Mapping
     files: list[PlannedFile]
     stage: Stage
-    form: Format
     units: list[WriteUnit]
     """In the order of the files."""
     execution: Execution
 
 
-def _find_tables(config: RecordsConfig, split: str) -> Inputs:
-    def is_recipe(uri: str) -> bool:
-        return storage.name(uri) == storage.name(config.recipe or "") and storage.real(uri) == storage.real(
-            config.recipe or ""
-        )
-
-    inputs = Chooser(split, is_no_input=is_recipe).choose(getattr(config, split) or [])
-    return Inputs(inputs.files, inputs.warnings + warn_of_repeats(inputs.files, split))
-
-
 def plan_scan(config: RecordsConfig, follows_quotes: bool = False) -> ScanPlan:
-    assert config.recipe
     recipe = load_recipe(config.recipe)
-    inputs = {split: _find_tables(config, split) for split in SPLITS}
+    inputs = {split: choose_tables(split, getattr(config, split) or [], config.recipe) for split in SPLITS}
     files: list[FileInfo] = [file for split in SPLITS for file in inputs[split].files]
     splits, tests = [split for split in SPLITS for _ in inputs[split].files], set(inputs["test"].files)
     refuse_leak((split, file.uri, storage.identity(file)) for split, file in zip(splits, files, strict=True))
-    parsing = recipe.model_dump(
-        mode="json", include={"columns", "header", "delimiter", "decimal", "quoting", "missing"}
-    )
-    stage = Stage(
-        folder=storage.join(config.target.work_folder, "subsets"),
-        recipe={"stage": f"scan {STAGE_VERSION}", "recipe": parsing},
-    )
+    parsing = recipe.model_dump(mode="json", include=PARSING_KEYS)
+    stage = config.stage(f"scan {STAGE_VERSION}", {"recipe": parsing})
 
     def cut(file: FileInfo) -> list[Subset]:
         if is_parquet(file.uri):
             return cut_row_groups(file, recipe, config.subset_bytes, file in tests)
         return cut_rows(file, recipe, config.subset_bytes, file in tests, follows_quotes)
 
-    work = make_plan(stage, files, cut, [parsing, config.subset_bytes], config.force)
+    work = make_plan(stage, files, cut, [parsing, config.subset_bytes])
     pending_mb = estimate_mb((subset.file.uri, subset.size_bytes) for subset in work.pending())
     execution = choose_execution(config, Workload.of(len(work.pending()), pending_mb, **SCAN_SECONDS_PER_MB))
     refuse_missing_labels(work.subsets, {file.uri for file in tests})
+    _refuse_strangers(config)  # this and the earlier map are checked before any work is done
+    earlier_map(config, recipe)
     warnings = inputs["train"].warnings + inputs["test"].warnings
     return ScanPlan(config, recipe, splits, work, execution, SubsetScanner(recipe, execution.threads), warnings)
 
 
-def _account(plan: ScanPlan, done: list[Done], sources: list[Source]) -> Rows:
+def _account(plan: ScanPlan, done: list[DoneSubset], sources: list[Source]) -> Rows:
     left_over, size = sum(source.left_over for source in sources), plan.rows_per_record
     rows = total_rows(done) + Rows(written=-left_over, dropped={LEFT_OVER: left_over})
     for split in dict.fromkeys(plan.splits):
@@ -169,9 +154,8 @@ def _plan_files(plan: ScanPlan, sources: list[Source]) -> list[list[PlannedFile]
         file_rows = [cut_into(source.rows, -(-(least or source.rows or 1) // size) * size) for source in members]
         names = name_files([source.uri for source in members], list(map(len, file_rows)), is_numbered=bool(least))
         for source, counts, of_source in zip(members, file_rows, names, strict=True):
-            planned.append(
-                [PlannedFile(f"{split}/{name}", source.uri, rows) for name, rows in zip(of_source, counts, strict=True)]
-            )
+            pairs = zip(of_source, counts, strict=True)
+            planned.append([PlannedFile(f"{split}/{name}", source.uri, rows) for name, rows in pairs])
     return planned
 
 
@@ -188,32 +172,23 @@ def _refuse_strangers(config: RecordsConfig) -> None:
             raise ConfigError(f"{uri}: feedmill did not write this here, and may replace it. Move it away.")
 
 
-def check_output(plan: ScanPlan) -> None:
-    """Refuse what can be refused before any work is done."""
-    _refuse_strangers(plan.config)
-    earlier_map(plan.config, plan.recipe)
-
-
-def plan_writing(plan: ScanPlan, done: list[Done]) -> WritePlan:
+def plan_writing(plan: ScanPlan, done: list[DoneSubset]) -> WritePlan:
     config, recipe, sources, remaining = plan.config, plan.recipe, [], iter(done)
     for split, file, count in zip(plan.splits, plan.work.files, plan.work.subset_counts, strict=True):
         chunks = stored_chunks(plan.work.stage, list(islice(remaining, count)))
-        sources.append(
-            Source(split, file.uri, chunks, sum(chunk.summary.rows for chunk in chunks) % plan.rows_per_record)
-        )
+        left_over = sum(chunk.summary.rows for chunk in chunks) % plan.rows_per_record
+        sources.append(Source(split, file.uri, chunks, left_over))
     rows = _account(plan, done, sources)
-    contents = (key_of([item.subset.content_hash for item in own]) for own in by_file(plan.work, done))
+    contents = (key_of([item.unit.subset.content_hash for item in own]) for own in by_file(plan.work, done))
     refuse_leak((each.split, each.uri, content) for each, content in zip(sources, contents, strict=True) if each.chunks)
     single_valued = check_separators(recipe, done, [chunk for source in sources for chunk in source.chunks])
-    train, test = (
-        [chunk for source in sources if source.split == split for chunk in source.chunks] for split in SPLITS
-    )
+    train, test = ([chunk for each in sources if each.split == split for chunk in each.chunks] for split in SPLITS)
     mapping = build_mapping(config, recipe, train, test, plan.stage())
 
     form = Format(recipe, mapping.layout, plan.rows_per_record, config.gzip, config.seed if config.shuffle else None)
     slots = mapping.layout.slots.values()
     stage = plan.stage(
-        writes_finals=config.target.takes_over_work_files,
+        writes_finals=storage.is_s3(config.target.folder) and storage.is_s3(config.target.work_folder),
         **config.settings_in_key() | {"rows_per_record": plan.rows_per_record},
         recipe=[plan.work.stage.recipe, recipe.features],
         buckets=[slot.model_dump() for slot in slots if slot.edges is not None],
@@ -224,9 +199,10 @@ def plan_writing(plan: ScanPlan, done: list[Done]) -> WritePlan:
         with_ids = [(chunk, next(ids)) for chunk in source.chunks]
         has_labels = source.split == "train" or plan.has_test_labels
         features = [feature for feature in recipe.features if feature != LABEL or has_labels]
-        units += plan_units(with_ids, [file.rows for file in of_source], features, config.shuffle)
+        units += plan_units(stage, form, with_ids, [file.rows for file in of_source], features)
     stored = set() if config.force else stage.stored_keys()
-    pending = [sum(unit.file_rows) for unit in units if unit.key(stage) not in stored]
+    pending = [sum(unit.file_rows) for unit in units if unit.key() not in stored]
     execution = choose_execution(config, Workload.of(len(pending), sum(pending), **WRITE_SECONDS_PER_ROW))
+    units = [replace(unit, threads=execution.threads) for unit in units]
     flat = [file for of_source in files for file in of_source]
-    return WritePlan(plan, done, sources, rows, single_valued, mapping, flat, stage, form, units, execution)
+    return WritePlan(plan, done, sources, rows, single_valued, mapping, flat, stage, units, execution)

@@ -13,6 +13,7 @@ import google_crc32c
 from feedmill.core import storage
 from feedmill.core.errors import InputError, MissingFileError
 from feedmill.core.limits import MOST_TFRECORD_BYTES
+from feedmill.core.report.summaries import count, size
 from feedmill.core.settings import Model
 from feedmill.records.wire import FOOTER, HEADER, mask_crc
 
@@ -26,9 +27,8 @@ class DamagedRecordsError(InputError):
 
 
 def _is_header(head: bytes) -> bool:
-    return len(head) == HEADER.itemsize and mask_crc(google_crc32c.value(head[:8])) == int.from_bytes(
-        head[8:], "little"
-    )
+    stated = int.from_bytes(head[8:], "little")
+    return len(head) == HEADER.itemsize and mask_crc(google_crc32c.value(head[:8])) == stated
 
 
 class _ZlibReader(io.RawIOBase):
@@ -165,6 +165,15 @@ class RecordsInspection(Model):
     payload_bytes: int
     samples: list[dict[str, ShownFeature] | None]
 
+    def lines(self) -> Iterator[str]:
+        compression = "" if self.compression == "none" else f", {self.compression}"
+        yield f"{self.name}: {count(self.records, 'record')}, {size(self.payload_bytes)}{compression}"
+        for number, features in enumerate(self.samples):
+            yield f"  record {number}{': not a tf.train.Example' if features is None else ''}"
+            for name, feature in (features or {}).items():
+                more = ", ..." if feature.count > len(feature.values) else ""
+                yield f"    {name}: {feature.dtype} x {feature.count:,} [{', '.join(feature.values)}{more}]"
+
 
 def _show(payload: bytes) -> dict[str, ShownFeature] | None:
     if (features := decode_example(payload)) is None:
@@ -180,14 +189,14 @@ def _show(payload: bytes) -> dict[str, ShownFeature] | None:
 
 
 def inspect_records(uri: str, samples: int) -> RecordsInspection:
-    count, size_bytes, shown = 0, 0, []
-    for count, payload in enumerate(read_payloads(uri), 1):
+    records, size_bytes, shown = 0, 0, []
+    for records, payload in enumerate(read_payloads(uri), 1):
         size_bytes += len(payload)
-        if count <= samples:
+        if records <= samples:
             shown.append(_show(payload))
     with _open(uri) as (_, compression):
         return RecordsInspection(
-            name=uri, compression=compression, records=count, payload_bytes=size_bytes, samples=shown
+            name=uri, compression=compression, records=records, payload_bytes=size_bytes, samples=shown
         )
 
 

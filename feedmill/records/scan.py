@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 
 from feedmill.core.arrays import Array
 from feedmill.core.reading.cutting import SubsetReader
+from feedmill.core.reading.reasons import EMPTY_ROW, MALFORMED, Reject
 from feedmill.core.work.receipts import Tally, WorkFiles
-from feedmill.core.work.rejects import EMPTY_ROW, MALFORMED, Reject, RejectLog
+from feedmill.core.work.rejects import RejectLog
 from feedmill.core.work.workers import map_in_order
 from feedmill.records.cells import PADDING, Converted, convert
 from feedmill.records.chunks import SUMMARY_ROLE, ChunkSummary, pack_arrays, pack_tables
@@ -81,9 +82,8 @@ class SubsetScanner:
                 decimal = recipe.decimal if layout["format"] == "csv" else "."
                 columns[name] = convert(chunk.cells[name], column, recipe.missing_in(column), decimal)
             elif name in layout["partition"]:
-                columns[name] = convert(
-                    pa.repeat(layout["partition"][name], rows), column, recipe.missing_in(column), "."
-                )
+                cells = pa.repeat(layout["partition"][name], rows)
+                columns[name] = convert(cells, column, recipe.missing_in(column), ".")
             else:  # a label that the table lacks, and that no record gets
                 columns[name] = Converted(np.zeros(rows, column.type), partial(np.ones, rows, bool))
         return columns
@@ -100,9 +100,8 @@ class SubsetScanner:
         if rejects:
             # As spreadsheets leave them below a table. Where such a row would be a good one, it is kept.
             is_empty = np.logical_and.reduce([converted.find_empty() for converted in stored.values()])
-            chunk.rejects |= {
-                int(chunk.lines[row]): EMPTY_ROW if is_empty[row] else why for row, why in rejects.items()
-            }
+            for row, why in rejects.items():
+                chunk.rejects[int(chunk.lines[row])] = EMPTY_ROW if is_empty[row] else why
         is_kept = np.ones(len(chunk.lines), bool)
         is_kept[list(rejects)] = False
 

@@ -8,6 +8,7 @@ import gzip
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,7 +16,8 @@ import numpy as np
 
 from feedmill.core import storage
 from feedmill.core.arrays import Array
-from feedmill.core.work.receipts import Receipt, Stage, Tally
+from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
+from feedmill.core.work.units import Unit
 from feedmill.core.work.workers import map_in_order
 from feedmill.records.chunks import StoredChunk, unpack_arrays
 from feedmill.records.feature_map import Layout
@@ -29,9 +31,8 @@ GZIP_LEVEL = 1
 
 def feature_widths(recipe: Recipe) -> dict[str, int]:
     """The values that each feature has for one row."""
-    return {
-        feature: sum(recipe.columns[name].length or 1 for name in names) for feature, names in recipe.features.items()
-    }
+    lengths = {name: column.length or 1 for name, column in recipe.columns.items()}
+    return {feature: sum(lengths[name] for name in names) for feature, names in recipe.features.items()}
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,16 @@ class Format:
         recipe, of_ids = self.recipe, np.min_scalar_type(self.layout.table_size)
         has_ids = {feature: recipe.columns[names[0]].has_slot for feature, names in recipe.features.items()}
         widths = feature_widths(recipe).items()
-        return np.dtype(
-            [(name, of_ids if has_ids[name] else recipe.dtype_of(name), (width,)) for name, width in widths]
-        )
+        return np.dtype([(name, of_ids if has_ids[name] else recipe.dtype_of(name), (n,)) for name, n in widths])
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return self.row_type.itemsize
 
     def rows_for(self, values: int) -> int:
         """Whole records' worth of rows with about this many values."""
-        return (
-            max(1, values // sum(feature_widths(self.recipe).values()) // self.rows_per_record) * self.rows_per_record
-        )
+        records = values // sum(feature_widths(self.recipe).values()) // self.rows_per_record
+        return max(1, records) * self.rows_per_record
 
 
 def cut_into(total: int, size: int) -> list[int]:
@@ -102,31 +104,33 @@ def _permutation(count: int, seed: int) -> Array:
     return np.argsort(mixed)
 
 
-@dataclass(frozen=True)
-class Written:
-    receipt: Receipt
-    reused: bool
-
-
-@dataclass(frozen=True)
-class WriteUnit:
+@dataclass
+class WriteUnit(Unit):
     """Files that are written together: one, or with a shuffle all those of an input file."""
 
+    stage: Stage
+    form: Format
     chunks: list[tuple[StoredChunk, Receipt]]
     """Each with the receipt of its ids."""
     skipped_rows: int
     file_rows: list[int]
     features: list[str]
+    threads: int = 1
 
     @property
     def name(self) -> str:
         return storage.name(self.chunks[0][0].source)
 
-    def key(self, stage: Stage) -> str:
-        content = [(chunk.receipt.files["rows"].content_hash, ids.key) for chunk, ids in self.chunks]
-        return stage.key(content, self.skipped_rows, self.file_rows, self.features)
+    @property
+    def size_bytes(self) -> int:
+        return sum(self.file_rows) * self.form.row_bytes
 
-    def _batches(self, stage: Stage, form: Format, sizes: list[int]) -> Iterator[Array]:
+    def key(self) -> str:
+        content = [(chunk.receipt.files["rows"].content_hash, ids.key) for chunk, ids in self.chunks]
+        return self.stage.key(content, self.skipped_rows, self.file_rows, self.features)
+
+    def _batches(self, sizes: list[int]) -> Iterator[Array]:
+        stage, form = self.stage, self.form
         blocks = (
             _read_rows(chunk, ids, 0 if number else self.skipped_rows, stage, form)
             for number, (chunk, ids) in enumerate(self.chunks)
@@ -141,11 +145,9 @@ class WriteUnit:
             rows, order = np.memmap(spilled, form.row_type, "r"), _permutation(sum(sizes), form.shuffle_seed)
             yield from (np.take(rows, order[start:end]) for start, end in pairwise([0, *accumulate(sizes)]))
 
-    def complete(self, stage: Stage, form: Format, threads: int, force: bool) -> Written:
-        receipt = None if force else stage.find(self.key(stage))
-        return Written(receipt or self._write(stage, form, threads), reused=receipt is not None)
+    def build(self, files: WorkFiles) -> Tally:
+        form = self.form
 
-    def _write(self, stage: Stage, form: Format, threads: int) -> Receipt:
         def encode(rows: Array) -> tuple[bytes | memoryview, int]:
             count = len(rows) // form.rows_per_record
             data = encode_records({feature: rows[feature].reshape(count, -1) for feature in self.features}).data
@@ -154,25 +156,24 @@ class WriteUnit:
         holds = {str(number): {"records": 0} for number in range(len(self.file_rows))}
         sizes = [cut_into(rows, form.rows_for(BATCH_VALUES)) for rows in self.file_rows]
         numbers = [number for number, of_file in enumerate(sizes) for _ in of_file]
-        with stage.writing() as files:
-            batches = self._batches(stage, form, [size for each in sizes for size in each])
-            encoded = map_in_order(encode, batches, threads)
-            for (data, records), number, following in zip(encoded, numbers, [*numbers[1:], None], strict=True):
-                files[str(number)].write(data)
-                holds[str(number)]["records"] += records
-                if following != number:
-                    files.close(str(number))
-        return stage.save(self.key(stage), files, Tally(holds=holds))
+        encoded = map_in_order(encode, self._batches([size for each in sizes for size in each]), self.threads)
+        for (data, records), number, following in zip(encoded, numbers, [*numbers[1:], None], strict=True):
+            files[str(number)].write(data)
+            holds[str(number)]["records"] += records
+            if following != number:
+                files.close(str(number))
+        return Tally(holds=holds)
 
 
 def plan_units(
-    chunks: list[tuple[StoredChunk, Receipt]], file_rows: list[int], features: list[str], is_shuffled: bool
+    stage: Stage, form: Format, chunks: list[tuple[StoredChunk, Receipt]], file_rows: list[int], features: list[str]
 ) -> list[WriteUnit]:
     """For one input file."""
     ends = list(accumulate(chunk.summary.rows for chunk, _ in chunks))
     units, start = [], 0
-    for group in [file_rows] if is_shuffled and file_rows else [[rows] for rows in file_rows]:
+    for group in [file_rows] if form.shuffle_seed is not None and file_rows else [[rows] for rows in file_rows]:
         first, last = bisect_right(ends, start), bisect_right(ends, start + sum(group) - 1)
-        units.append(WriteUnit(chunks[first : last + 1], start - (ends[first - 1] if first else 0), group, features))
+        skipped_rows = start - (ends[first - 1] if first else 0)
+        units.append(WriteUnit(stage, form, chunks[first : last + 1], skipped_rows, group, features))
         start += sum(group)
     return units

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from feedmill.core.errors import InputError
 from feedmill.core.reading.cutting import Subset
-from feedmill.core.work.subsets import Done
+from feedmill.core.work.subsets import DoneSubset
 from feedmill.records.chunks import StoredChunk
 from feedmill.records.recipe import Recipe
 
@@ -37,7 +37,7 @@ def refuse_missing_labels(subsets: list[Subset], tests: Collection[str]) -> None
             raise InputError(f"{uri} lacks the label, which {others}. Add that column, or leave the file out.")
 
 
-def check_separators(recipe: Recipe, done: list[Done], chunks: list[StoredChunk]) -> list[str]:
+def check_separators(recipe: Recipe, done: list[DoneSubset], chunks: list[StoredChunk]) -> list[str]:
     """The multi columns in which no cell has several values. One whose values look like lists is refused."""
     with_several = {name for item in done for name in item.receipt.tally.fields_seen}
     columns = recipe.categories.items()

@@ -9,11 +9,15 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
+from feedmill.core import storage
 from feedmill.core.errors import InputError
+from feedmill.core.reading.choosing import Chooser, Inputs, warn_of_repeats
+from feedmill.core.reading.own_files import OwnFiles
+from feedmill.core.reading.reasons import Reject
 from feedmill.core.report.summaries import name_some
-from feedmill.core.work.rejects import Reject
 from feedmill.records.recipe import Recipe
 
+OWN_FILES = OwnFiles(by_path=r"/feature_map\.parquet$|\.tfrecord$")
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -25,6 +29,14 @@ class Chunk:
     """Each row's line within its subset."""
     last_line: int
     rejects: dict[int, Reject] = field(default_factory=dict)
+
+
+def choose_tables(key: str, locations: list[str], recipe: str = "") -> Inputs:
+    def is_recipe(uri: str) -> bool:
+        return storage.name(uri) == storage.name(recipe) and storage.real(uri) == storage.real(recipe)
+
+    inputs = Chooser(key, OWN_FILES, is_no_input=is_recipe).choose(locations)
+    return Inputs(inputs.files, inputs.warnings + warn_of_repeats(inputs.files, key))
 
 
 def folder_values(uri: str) -> dict[str, str]:

@@ -1,17 +1,14 @@
 """The settings of `serving`."""
 
-from typing import Self
-
-from feedmill.core import storage
 from feedmill.core.publish.outputs import Output
-from feedmill.core.settings import Text, Texts
+from feedmill.core.settings import Location, Texts
 from feedmill.profiling.config import ProfileJobConfig
 
 
 class ServingConfig(ProfileJobConfig):
     """Merge the profiles of a vLLM or MindIE server's processes into one trace and each request's latencies."""
 
-    baseline: Text | None = None
+    baseline: Location | None = None
     """The output folder of an earlier run, or a plan's `latest`. The summary then shows what got slower."""
     request: Texts | None = None
     """The trace shows only these requests, named by any of their ids, and what ran meanwhile without naming one."""
@@ -23,6 +20,3 @@ class ServingConfig(ProfileJobConfig):
     @property
     def target(self) -> Output:
         return Output.in_folder(self.output, "serving", self)
-
-    def resolved(self) -> Self:
-        return super().resolved().model_copy(update={"baseline": self.baseline and storage.absolute(self.baseline)})

@@ -85,9 +85,8 @@ class Events:
         self._order = np.lexsort((seq, layout, places, starts))
         self.profile, self.start_ns, self.end_ns = places[self._order], starts[self._order], self.numbers("end_ns")
         self.hosts = sorted({profiles[place].facts.host for place in active})
-        self.host = np.searchsorted(self.hosts, [profile.facts.host for profile in profiles]).astype(np.int32)[
-            self.profile
-        ]
+        hosts = np.searchsorted(self.hosts, [profile.facts.host for profile in profiles])
+        self.host = hosts.astype(np.int32)[self.profile]
         self.name, self.domain = self.labels("name"), self.labels("domain")
         self.workers: set[int] = set(np.unique(self.profile[self.name.among(FORWARD)]).tolist())
         written, self.ambiguous_links = resolve_links([profile.facts for profile in profiles], self.workers)

@@ -113,12 +113,10 @@ class _Loader:
         )
 
     def tally(self) -> Tally:
-        rows = Rows(
-            read=self._written + self.dropped.total(), written=self._written, dropped=add_counts([self.dropped])
-        )
-        return Tally(
-            rows=rows, notes=self.notes + [f"{count(number, 'event')} {what}" for what, number in (+self._odd).items()]
-        )
+        read = self._written + self.dropped.total()
+        rows = Rows(read=read, written=self._written, dropped=add_counts([self.dropped]))
+        oddities = [f"{count(number, 'event')} {what}" for what, number in (+self._odd).items()]
+        return Tally(rows=rows, notes=self.notes + oddities)
 
 
 def _raw_rows(reader: BundleReader, files: WorkFiles, loader: _Loader) -> Generator[RawRows, None, None]:

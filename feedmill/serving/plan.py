@@ -7,16 +7,16 @@ from feedmill.core.errors import ConfigError
 from feedmill.core.publish.latest import awaits_first_night, follow_latest
 from feedmill.core.publish.outputs import Output
 from feedmill.core.work.bundles import BundlePlan
-from feedmill.core.work.receipts import Stage
-from feedmill.core.work.workers import Execution, Workload, choose_execution
+from feedmill.core.work.workers import Execution, choose_execution
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.figures import Figures
 from feedmill.serving.folders import find_profiles
+from feedmill.serving.load import load_profile
 from feedmill.serving.report import ServingReport
 
 STAGE_VERSION = 2
-"""Raise it with any change that makes the same input and settings give other bytes."""
-SECONDS_PER_MB = {"python": 0.007, "native": 0.003}
+SECONDS_PER_MB = 0.007, 0.003
+"""With the GIL, and without."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,6 @@ def _read_baseline(folder: str, own: Output) -> Figures | None:
 def plan_profiles(config: ServingConfig) -> ServingPlan:
     config.target.refuse_inside(config.input)
     baseline = _read_baseline(config.baseline, config.target) if config.baseline else None
-    # No setting changes how a profile is loaded.
-    stage = Stage(
-        folder=storage.join(config.target.work_folder, "subsets"), recipe={"stage": f"serving {STAGE_VERSION}"}
-    )
-    profiles = BundlePlan.of(stage, find_profiles(config.input), config.force)
-    pending = profiles.pending()
-    work = Workload.of(len(pending), sum(bundle.size_bytes for bundle in pending) / 1e6, **SECONDS_PER_MB)
-    return ServingPlan(config, profiles, baseline, choose_execution(config, work))
+    stage = config.stage(f"serving {STAGE_VERSION}")  # no setting changes how a profile is loaded
+    profiles = BundlePlan.of(stage, find_profiles(config.input), load_profile)
+    return ServingPlan(config, profiles, baseline, choose_execution(config, profiles.workload(*SECONDS_PER_MB)))

@@ -7,13 +7,14 @@ from functools import partial
 from feedmill.core import progress
 from feedmill.core.errors import InputError
 from feedmill.core.hashing import key_of
-from feedmill.core.publish.outputs import report_basics
-from feedmill.core.publish.publisher import NewFile, Publisher
+from feedmill.core.publish.publisher import Fields, Publisher
+from feedmill.core.publish.staging import NewFile, Staging
 from feedmill.core.report.manifest import Counts, Rows
 from feedmill.core.report.summaries import count, name_some
 from feedmill.core.storage import Write
 from feedmill.core.work.bundles import DoneBundle
 from feedmill.core.work.receipts import Receipt
+from feedmill.core.work.workers import threads_for
 from feedmill.serving.databases import DAMAGED_WAL
 from feedmill.serving.event_table import write_events
 from feedmill.serving.events import Events, Profile
@@ -41,12 +42,13 @@ class _Loaded:
 def _gather(plan: ServingPlan, done: list[DoneBundle]) -> _Loaded:
     stage, loaded, problems, longest_copies = plan.profiles.stage, _Loaded(), [], dict[object, str]()
     all_facts = {
-        item.bundle.name: ProfileFacts.model_validate_json(stage.read_bytes(item.receipt, FACTS_ROLE)) for item in done
+        item.unit.bundle.name: ProfileFacts.model_validate_json(stage.read_bytes(item.receipt, FACTS_ROLE))
+        for item in done
     }
     for item in sorted(done, key=lambda item: -item.receipt.tally.rows.read):
-        facts = all_facts[item.bundle.name]
-        longest_copies.setdefault((facts.host, *facts.first_row), item.bundle.name)
-    for bundle, receipt in ((item.bundle, item.receipt) for item in done):
+        facts = all_facts[item.unit.bundle.name]
+        longest_copies.setdefault((facts.host, *facts.first_row), item.unit.bundle.name)
+    for bundle, receipt in ((item.unit.bundle, item.receipt) for item in done):
         facts, rows = all_facts[bundle.name], receipt.tally.rows
         if facts.problem:
             problems.append(bundle.folder + facts.problem)
@@ -119,33 +121,29 @@ def _files(
     return files | {path: NewFile(key, write) for path, write in writers.items()}
 
 
-def merge_profiles(plan: ServingPlan, done: list[DoneBundle], publisher: Publisher) -> tuple[ServingReport, bool]:
-    """The report, and whether the published files were already the right ones."""
+def merge_profiles(plan: ServingPlan, done: list[DoneBundle], publisher: Publisher) -> ServingReport:
     config, baseline, files_key = plan.config, plan.baseline, plan.profiles.key(done)
+
+    def write(staging: Staging) -> Fields:
+        progress.begin("Merging", 0)
+        loaded = _gather(plan, done)
+        events = Events(loaded.profiles)
+        requests, samples = measure_requests(events), sample_cache(events)
+        figures = gather_figures(events, requests, samples)
+        unjoined = [rid for rid in events.ids.rids if rid not in events.ids.originals]
+        staging.owed = {"events": loaded.rows.written}
+        staging.add_files(_files(plan, files_key, loaded, events, requests, samples), threads_for(config))
+        return {
+            "rows": loaded.rows,
+            "warnings": [*loaded.warnings, *_warnings(events, requests, unjoined)],
+            "hosts": events.hosts,
+            "figures": figures,
+            "unjoined_ids": len(unjoined),
+            "baseline": baseline,
+            "slower": find_slowdowns(baseline, figures) if baseline else [],
+        }
+
     key = key_of(files_key, config.settings_in_key(), baseline and baseline.model_dump())
-    of_this_run = report_basics("serving", config, "pyarrow") | plan.profiles.report_fields(done)
-    if not config.force and (kept := publisher.unchanged(key, ServingReport)):
-        plan.profiles.finish(done, config.keep_subsets)
-        return kept.model_copy(update=of_this_run), True
-    progress.begin("Merging", 0)
-    loaded = _gather(plan, done)
-    events = Events(loaded.profiles)
-    requests, samples = measure_requests(events), sample_cache(events)
-    figures = gather_figures(events, requests, samples)
-    unjoined = [rid for rid in events.ids.rids if rid not in events.ids.originals]
-    report = ServingReport(
-        outputs=[],
-        rows=loaded.rows,
-        warnings=[*loaded.warnings, *_warnings(events, requests, unjoined)],
-        key=key,
-        hosts=events.hosts,
-        figures=figures,
-        unjoined_ids=len(unjoined),
-        baseline=baseline,
-        slower=find_slowdowns(baseline, figures) if baseline else [],
-        **of_this_run,
-    )
-    files = _files(plan, files_key, loaded, events, requests, samples)
-    result = publisher.publish_files(files, report, config, {"events": loaded.rows.written})
+    report = publisher.publish(ServingReport, config, plan.profiles.report_fields(done) | {"key": key}, write)
     plan.profiles.finish(done, config.keep_subsets)
-    return result
+    return report

@@ -39,6 +39,33 @@ class ServingReport(Report):
     def describe_use(self) -> str:
         return f", used {self.rows.written:,}"
 
+    def summarize(self) -> Summary:
+        latencies = [
+            [LATENCIES[key], f"{spread.count:,}", *(_time(getattr(spread, at)) for at in (*PERCENTILES, "max"))]
+            for key, spread in self.figures.latencies_ms.items()
+        ]
+        slower = [
+            [
+                each.what,
+                _time(old := each.before_ms),
+                _time(each.now_ms),
+                f"{each.now_ms / old - 1:+.0%}" if old > 0 else "",
+            ]
+            for each in self.slower[:SHOWN_ROWS]
+        ]
+        spans = [
+            [name, f"{each.count:,}", *map(_time, (each.mean * each.count, each.p50, each.p99))]
+            for name, each in list(self.figures.spans_ms.items())[:SHOWN_SPANS]
+        ]
+        slow_header = ["Request", "Total", "Queued", "Prefill", "Decode", "In", "Out", "Preempted", "KV peak", "Batch"]
+        tables = [
+            Table("Latencies", ["", "Requests", *PERCENTILES, "Most"], latencies),
+            Table("Slower than the baseline", ["", "Before", "Now", "Change"], slower),
+            Table("Slowest requests", slow_header, list(map(_slow_row, self.figures.slowest))),
+            Table("Spans with the most time", ["Span", "Count", "Total", "p50", "p99"], spans),
+        ]
+        return Summary(list(_lines(self)), tables, list(_charts(self)))
+
 
 def find_slowdowns(before: Figures, now: Figures) -> list[Slowdown]:
     def pairs() -> Iterator[tuple[str, float, float]]:
@@ -82,9 +109,8 @@ def _lines(report: ServingReport) -> Iterator[str]:
     if oldest := figures.oldest_unfinished:
         yield f"The oldest request without an end, {oldest[0]}, arrived {_time(oldest[1])} before the last event."
     if throughput := _throughput(figures):
-        before = (
-            f" The baseline had {earlier}." if report.baseline and (earlier := _throughput(report.baseline)) else ""
-        )
+        earlier = report.baseline and _throughput(report.baseline)
+        before = f" The baseline had {earlier}." if earlier else ""
         yield f"Throughput: {throughput} a second.{before}"
     load = [count(figures.preemptions, "preemption")]
     if usage := figures.kvcache_usage:
@@ -119,31 +145,3 @@ def _charts(report: ServingReport) -> Iterator[Chart]:
         for each in report.figures.slowest
     ]
     yield Chart("Where the slowest requests' time went", slowest, ["Prefill", "Queued", "Decode"])
-
-
-def summarize(report: ServingReport) -> Summary:
-    latencies = [
-        [LATENCIES[key], f"{spread.count:,}", *(_time(getattr(spread, at)) for at in (*PERCENTILES, "max"))]
-        for key, spread in report.figures.latencies_ms.items()
-    ]
-    slower = [
-        [
-            each.what,
-            _time(old := each.before_ms),
-            _time(each.now_ms),
-            f"{each.now_ms / old - 1:+.0%}" if old > 0 else "",
-        ]
-        for each in report.slower[:SHOWN_ROWS]
-    ]
-    spans = [
-        [name, f"{each.count:,}", *map(_time, (each.mean * each.count, each.p50, each.p99))]
-        for name, each in list(report.figures.spans_ms.items())[:SHOWN_SPANS]
-    ]
-    slow_header = ["Request", "Total", "Queued", "Prefill", "Decode", "In", "Out", "Preempted", "KV peak", "Batch"]
-    tables = [
-        Table("Latencies", ["", "Requests", *PERCENTILES, "Most"], latencies),
-        Table("Slower than the baseline", ["", "Before", "Now", "Change"], slower),
-        Table("Slowest requests", slow_header, list(map(_slow_row, report.figures.slowest))),
-        Table("Spans with the most time", ["Span", "Count", "Total", "p50", "p99"], spans),
-    ]
-    return Summary(list(_lines(report)), tables, list(_charts(report)))

@@ -104,9 +104,8 @@ class _Measurer:
         rows, raw = events.mentions(events.named(names.ARRIVAL))
         codes, captures = self._request_of[raw], np.searchsorted(events.pauses_ns[:, 1], events.start_ns[rows], "right")
         if len(reused := np.flatnonzero(captures < _reduce(np.maximum, codes, captures, size, 0)[codes])):
-            first, last = (
-                events.profiles[events.profile[row]].name for row in rows[codes == codes[reused[0]]][[0, -1]]
-            )
+            ends = rows[codes == codes[reused[0]]][[0, -1]]
+            first, last = (events.profiles[events.profile[row]].name for row in ends)
             raise InputError(
                 f"{first} and {last} are of different captures, and both have a request "
                 f"{events.ids.rids[codes[reused[0]]]}. Set input to the folder of one capture."

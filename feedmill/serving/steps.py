@@ -44,9 +44,8 @@ def _batch_types(events: Events, rows: Array) -> Any:
     numbers, share = numbers[rows], events.numbers("first_step_share", rows)
 
     def choose(cases: dict[str, Array]) -> Any:
-        return pa.array([*cases, None], pa.large_string()).take(
-            np.select([*cases.values()], range(len(cases)), len(cases))
-        )
+        chosen = np.select([*cases.values()], range(len(cases)), len(cases))
+        return pa.array([*cases, None], pa.large_string()).take(chosen)
 
     numbered = choose({name: numbers == key for key, name in names.BATCH_TYPES.items()} | {"Other": ~np.isnan(numbers)})
     by_steps = choose({"Prefill": share == 1, "Decode": share == 0, "Prefill, Decode": share > 0})

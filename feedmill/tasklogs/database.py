@@ -90,7 +90,6 @@ def write_database(log: Log, path: str) -> Counts:
             _write_table(database, name, table.kind.columns, (_rows(log, table, part) for part in batches(len(table))))
         _write_table(database, "Unmatched", UNMATCHED_COLUMNS, _unmatched(log))
         database.commit()
-        *pairs, unmatched = (
-            database.execute(f"SELECT max(rowid) FROM {name}").fetchone()[0] or 0 for name in (*log.tables, "Unmatched")
-        )
+        queries = (f"SELECT max(rowid) FROM {name}" for name in (*log.tables, "Unmatched"))
+        *pairs, unmatched = (database.execute(query).fetchone()[0] or 0 for query in queries)
     return {PAIRED: 2 * sum(pairs), UNMATCHED: unmatched}

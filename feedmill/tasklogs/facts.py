@@ -87,9 +87,8 @@ def gather_facts(log: Log) -> DeviceFacts:
         stream, work, busy_ns = int(streams[rows[0]]), rows[is_work[rows]], _covered_ns(starts[rows], ends[rows])
         idle_ns = int(ends[rows].max() - starts[rows[0]]) - busy_ns
         waiting_ns = busy_ns - _covered_ns(starts[work], ends[work])
-        uses.append(
-            StreamUse(stream_id=stream, tasks=len(rows), busy_ns=busy_ns, idle_ns=idle_ns, waiting_ns=waiting_ns)
-        )
+        use = StreamUse(stream_id=stream, tasks=len(rows), busy_ns=busy_ns, idle_ns=idle_ns, waiting_ns=waiting_ns)
+        uses.append(use)
         last_starts[stream] = int(starts[rows[-1]])
     never_ended, never_ended_count = _never_ended(log, last_starts)
     return DeviceFacts(

@@ -85,9 +85,8 @@ def _columns(rows: Array, device: Device, never_run: Array, labels: dict[tuple[i
     kept = np.flatnonzero(is_ours & device.host_clock.is_in_range(rows["ticks"]))
     ticks, streams = rows["ticks"][kept], rows["stream"][kept]
     keys = rows["wide_task"][kept] if device.platform.is_v6 else streams.astype(np.uint32) << 16 | rows["task"][kept]
-    (hashes, hash_codes), (types, type_codes) = (
-        np.unique(rows[name][kept], return_inverse=True) for name in ("name_hash", "type")
-    )
+    hashes, hash_codes = np.unique(rows["name_hash"][kept], return_inverse=True)
+    types, type_codes = np.unique(rows["type"][kept], return_inverse=True)
     pairs, codes = np.unique(hash_codes * len(types) + type_codes, return_inverse=True)
     found = ((int(hashes[pair // len(types)]), int(types[pair % len(types)])) for pair in pairs)
     label = np.array([labels.setdefault(each, len(labels)) for each in found], np.int32)[codes]

@@ -6,12 +6,13 @@ from functools import partial
 import pyarrow as pa
 
 from feedmill.core.errors import InputError
-from feedmill.core.publish.outputs import report_basics
-from feedmill.core.publish.publisher import NewFile, Publisher
+from feedmill.core.publish.publisher import Publisher
+from feedmill.core.publish.staging import NewFile, Staging
 from feedmill.core.report.manifest import Rows
 from feedmill.core.report.summaries import count, name_some
 from feedmill.core.storage import Write
 from feedmill.core.work.bundles import DoneBundle
+from feedmill.core.work.workers import threads_for
 from feedmill.profiling import traces
 from feedmill.profiling.text_columns import decimals, write_csv
 from feedmill.tasklogs import build, kernels
@@ -40,9 +41,8 @@ def _warnings(device: DeviceReport, done: DoneBundle) -> Iterator[str]:
     if notes := [text for text, number in found.items() if number] + done.receipt.tally.notes:
         yield f"{device.name}: {name_some(notes, 10, '; ')}."
     if timeline := done.receipt.files.get(build.TIMELINE):
-        yield from traces.warn_if_large(
-            f"{device.name}/{build.TIMELINE}", timeline.size_bytes, "from_ms, to_ms or streams"
-        )
+        path = f"{device.name}/{build.TIMELINE}"
+        yield from traces.warn_if_large(path, timeline.size_bytes, "from_ms, to_ms or streams")
 
 
 def _write_streams(devices: list[DeviceReport], write: Write) -> None:
@@ -54,13 +54,12 @@ def _write_streams(devices: list[DeviceReport], write: Write) -> None:
     write_csv(write, columns, [columns.values()])
 
 
-def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publisher) -> tuple[TasklogsReport, bool]:
-    """The report, and whether the published files were already the right ones."""
+def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publisher) -> TasklogsReport:
     config, stage, key = plan.config, plan.devices.stage, plan.devices.key(done)
     devices = [
         DeviceReport(
-            name=item.bundle.name,
-            source=item.bundle.folder,
+            name=item.unit.bundle.name,
+            source=item.unit.bundle.folder,
             **dict(DeviceFacts.model_validate_json(stage.read_bytes(item.receipt, build.FACTS_ROLE))),
         )
         for item in done
@@ -73,7 +72,9 @@ def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publ
     with_tasks = [item.receipt for item in done if build.DURATIONS_ROLE in item.receipt.files]
     by_kernel = kernels.summarize(stage.read_bytes(receipt, build.DURATIONS_ROLE) for receipt in with_tasks)
     files = {
-        f"{item.bundle.name}/{role}": NewFile.copy_of(stage, item.receipt, role, item.receipt.tally.holds.get(role))
+        f"{item.unit.bundle.name}/{role}": NewFile.copy_of(
+            stage, item.receipt, role, item.receipt.tally.holds.get(role)
+        )
         for item in done
         for role in (build.DATABASE, build.TASK_TIMES, build.TIMELINE, build.SUSPECTS)
         if role in item.receipt.files
@@ -81,18 +82,20 @@ def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publ
     files[KERNEL_SUMMARY] = NewFile(key, partial(kernels.write_summary, by_kernel))
     files[STREAM_SUMMARY] = NewFile(key, partial(_write_streams, devices))
     slowest = max((device for device in devices if device.streams), key=lambda each: each.working_ns, default=None)
-    report = TasklogsReport(
-        **report_basics("tasklogs", config, "pyarrow"),
-        outputs=[],
-        rows=sum((item.receipt.tally.rows for item in done), Rows()),
-        warnings=[text for device, item in zip(devices, done, strict=True) for text in _warnings(device, item)],
-        key=key,
-        devices=devices,
-        slowest_device=slowest.name if slowest else None,
-        kernels=by_kernel[:REPORTED_KERNELS],
-        **plan.devices.report_fields(done),
-    )
-    owed = {PAIRED: report.rows.written, UNMATCHED: report.rows.dropped.get("unmatched", 0)}
-    result = publisher.publish_files(files, report, config, owed)
+    rows = sum((item.receipt.tally.rows for item in done), Rows())
+
+    def write(staging: Staging) -> None:
+        staging.owed = {PAIRED: rows.written, UNMATCHED: rows.dropped.get("unmatched", 0)}
+        staging.add_files(files, threads_for(config))
+
+    known = plan.devices.report_fields(done) | {
+        "rows": rows,
+        "warnings": [text for device, item in zip(devices, done, strict=True) for text in _warnings(device, item)],
+        "key": key,
+        "devices": devices,
+        "slowest_device": slowest.name if slowest else None,
+        "kernels": by_kernel[:REPORTED_KERNELS],
+    }
+    report = publisher.publish(TasklogsReport, config, known, write)
     plan.devices.finish(done, config.keep_subsets)
-    return result
+    return report

@@ -125,7 +125,7 @@ def test_a_crashed_check_is_no_result(flows, monkeypatch):
     plan = watch(golden=None)
     save("dumps", 1)
     with monkeypatch.context() as patched:
-        patched.setattr(Publisher, "publish_files", lambda *_: 1 / 0)
+        patched.setattr(Publisher, "publish", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             flows.sweep(plan, "model")
     assert verdicts(flows, plan) == ["Step 1: healthy"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from feedmill.cli.options import parse_job
+from feedmill.cli.options import parse_config
 from feedmill.corpus.config import TokenizeConfig
 from support import cli
 from support.corpus import GPT2, folder_of, tokenize
@@ -15,7 +15,7 @@ BASE = ["input=in.jsonl", "output_prefix=out/c", "tokenizer_model=owner/name"]
 
 
 def parse(*words):
-    return parse_job("tokenize", TokenizeConfig, list(words))[0]
+    return parse_config("tokenize", TokenizeConfig, list(words), {})[0]
 
 
 def test_megatrons_flags_work_as_typed():

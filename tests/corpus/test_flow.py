@@ -1,6 +1,5 @@
 """The whole command, on a real Prefect server."""
 
-import itertools
 import json
 import os
 import signal
@@ -11,10 +10,6 @@ import httpx
 import psutil
 import pytest
 
-from feedmill.core import storage
-from feedmill.core.errors import TransientStorageError
-from feedmill.core.publish.outputs import Output
-from feedmill.core.publish.publisher import Publisher
 from support import FEEDMILL, cli, free_port, wait_for
 from support.corpus import GPT2, dataset_files, folder_of, read_texts, some_texts
 from support.files import jsonl, put
@@ -50,37 +45,11 @@ def test_the_report_is_the_manifest_and_holds_no_secret(prefect):
     assert os.environ["AWS_SECRET_ACCESS_KEY"] not in outcome.out
 
 
-@pytest.mark.parametrize("more", [[], ["valid_fraction=0.3"]], ids=["plain", "mix"])
-def test_subsets_that_were_joined_early_give_the_same_files_and_are_not_copied_again(prefect, monkeypatch, more):
+def test_a_rerun_reads_no_published_file(prefect, monkeypatch):
     put("in.jsonl", TEXTS)
-    cli(*words("output_prefix=alone/c", "workers=1", *more))
-    monkeypatch.setattr("feedmill.corpus.assemble.Assembly._write_tokens", None)
-    assert cli(*words("subset_mb=0.0005", "workers=2", *more)).status == 0
-    assert dataset_files() == dataset_files("alone")
-    assert cli("verify", "out/c").status == 0
-    assert not Path("out/.feedmill/c/early").exists()
+    assert cli(*words("subset_mb=0.0005")).status == 0
     monkeypatch.setattr("feedmill.core.report.manifest.OutputFile.has_its_hash", None)
-    assert cli(*words("subset_mb=0.0005", "workers=2", *more)).status == 0, "a rerun reads no published file"
-
-
-def test_an_early_join_that_meets_a_storage_error_leaves_the_work_to_the_merge(prefect, monkeypatch):
-    put("in.jsonl", TEXTS)
-    reads, read_once = itertools.count(), storage.read_once
-
-    def failing_once(uri):
-        if next(reads) == 2:
-            raise TransientStorageError("stale")
-        return read_once(uri)
-
-    monkeypatch.setattr(storage, "read_once", failing_once)
-    assert cli(*words("subset_mb=0.0005", "workers=2")).status == 0
-    assert read_texts() == TEXTS
-
-
-def test_an_outputs_next_owner_removes_what_a_killed_run_had_joined():
-    put("out/.feedmill/c/early/left.part", b"tokens")
-    Publisher(Output.at_prefix(os.path.abspath("out/c")), "tokenize").release()
-    assert not Path("out/.feedmill/c/early").exists()
+    assert cli(*words("subset_mb=0.0005")).status == 0
 
 
 def test_many_subsets_share_few_tasks(prefect, monkeypatch):

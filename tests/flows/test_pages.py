@@ -9,7 +9,6 @@ from unittest.mock import Mock, patch
 import pytest
 
 from feedmill.core.errors import ConfigError
-from feedmill.core.settings import NO_EFFECT
 from feedmill.jobs import JOBS
 from support import PROJECT, cli, wait_for
 from support.browser import open_page
@@ -157,8 +156,7 @@ def test_a_form_starts_short_and_has_an_input_for_every_key_that_has_an_effect(j
 
     model, schema = JOBS[job].config, JOBS[job].flow().parameters.model_dump_for_openapi()
     main, whole = schema["definitions"][model.__name__]["anyOf"]
-    unused = {key for key, field in model.model_fields.items() if NO_EFFECT in field.metadata}
-    assert whole["properties"].keys() == model.model_fields.keys() - unused
+    assert whole["properties"].keys() == model.model_fields.keys()
     assert 2 <= len(main["required"]) <= len(main["properties"]) <= 7
     assert main["required"] == list(main["properties"])[: len(main["required"])]
     for entry in whole["properties"].values():
@@ -168,17 +166,25 @@ def test_a_form_starts_short_and_has_an_input_for_every_key_that_has_an_effect(j
     defaults = {key: field.default for key, field in model.model_fields.items() if not field.is_required()}
     assert validate({"config": defaults | needed}, schema) == []
     assert validate({"config": needed | {"typo": 1}}, schema)
+    theirs = {ours: key for key, ours in model.renamed_keys.items()}
+    as_before = {theirs.get(key, key): value for key, value in needed.items()} | dict.fromkeys(model.ignored_keys, 1)
+    assert validate({"config": as_before}, schema) == []
 
 
 def test_blanks_around_a_path_are_trimmed_and_those_of_a_token_stay():
     values = {
         "input": [" in.jsonl\n"],
         "output_prefix": "nl\n",
-        "tokenizer_model": " gpt2",
+        "tokenizer_name_or_path": " gpt2",
         "placeholder_token": " k\n",
     }
     config = JOBS["tokenize"].config.parse(values | {"handler_name": "AlpacaStyleProcessRewardHandler"})
-    assert [getattr(config, key) for key in values] == [["in.jsonl"], "nl", "gpt2", " k\n"]
+    assert [getattr(config, key) for key in values] == [
+        [os.path.abspath("in.jsonl")],
+        os.path.abspath("nl"),
+        "gpt2",
+        " k\n",
+    ]
 
 
 def test_a_page_never_outlives_its_output_and_is_no_input(prefect, monkeypatch):

@@ -167,7 +167,7 @@ def test_ids_of_a_run_that_dies_before_publishing_are_never_given_again(monkeypa
         write_day(f"2026-03-0{day}", city)
     run_night(1)
     with monkeypatch.context() as patched:
-        patched.setattr(publish.Publisher, "publish_files", lambda *_: 1 / 0)
+        patched.setattr(publish.Publisher, "publish", lambda *_: 1 / 0)
         assert run_night(2)["clicks"].exit_status == 4
     assert (latest("out/clicks")["date"], "b" in ids("out/clicks")) == ("2026-03-01", True)
     run_night(3)

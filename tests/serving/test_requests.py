@@ -10,7 +10,6 @@ from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError
 from feedmill.profiling import text_columns
 from feedmill.serving import databases
-from feedmill.serving.report import summarize
 from support import CASES, cli, settle
 from support.browser import assert_perfetto_agrees
 from support.files import put
@@ -179,7 +178,7 @@ def test_a_baseline_shows_what_got_slower():
             root=root,
         )
     serving(input="before", output="old")
-    slower = summarize(serving(baseline="old")).tables[1].rows
+    slower = serving(baseline="old").summarize().tables[1].rows
     assert ["Total time, p99", "10.00 ms", "20.00 ms", "+100%"] in slower
     assert [row[0] for row in slower if row[0].startswith("Span")] == ["Span forward, mean"]
     serving(output="old")

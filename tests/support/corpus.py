@@ -64,7 +64,7 @@ def config_of(**settings):
         del defaults["input"]
     if "tokenizer_model" not in settings and "tokenizer_name_or_path" not in settings:
         defaults["tokenizer_name_or_path"] = folder_of(settings.pop("tokenizer", GPT2))
-    return TokenizeConfig.parse(defaults | settings).resolved()
+    return TokenizeConfig.parse(defaults | settings)
 
 
 def tokenize(**settings):

@@ -55,6 +55,6 @@ def run_inline(flow, *arguments):
 
 
 def run_job(name, **settings):
-    from feedmill.jobs import JOBS
+    import feedmill
 
-    return run_inline(JOBS[name].flow(), JOBS[name].config.parse(settings))
+    return run_inline(lambda: feedmill.run(name, **settings))

@@ -15,8 +15,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from feedmill.cli import main, process
-from feedmill.core import storage
+from feedmill.cli import main
+from feedmill.core import process, storage
 from feedmill.core.storage import local, s3
 from feedmill.jobs import JOBS
 from feedmill.tasks import common

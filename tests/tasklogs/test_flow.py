@@ -7,7 +7,6 @@ import pytest
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError
-from feedmill.tasklogs.report import summarize
 from support import cli, settle
 from support.files import put
 from support.tasklogs import DEVICE, END, START, capture, launch, numbered, read_csv, record, story, tasklogs, timeline
@@ -68,7 +67,7 @@ def test_a_kernel_that_never_ends_is_named_first():
     host = {"compact.task_track": launch(50, task=3), "additional.hash_dic": b"7:Hangs"}
     records = [record(START, 10, 1), record(START, 20, 2), record(END, 30, 2), record(START, 50, 3)]
     capture(numbered(records), host=host)
-    hung, lost, *_ = summarize(report := tasklogs()).lines
+    hung, lost, *_ = (report := tasklogs()).summarize().lines
     assert hung.endswith("it may have hung.")
     assert report.warnings[0].startswith(f"{DEVICE}: Hangs never ended;")
     assert hung.startswith(f"Never ended: Hangs on {DEVICE}, stream 1, task 3, started 2026-05-28T20:26:40")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import ClassVar, Self
 
 from pydantic import SerializeAsAny
 
@@ -11,25 +11,18 @@ from feedmill.core import storage
 from feedmill.core.errors import ConfigError
 from feedmill.core.report.manifest import (
     FORMAT_VERSION,
+    MANIFEST_SUFFIX,
     REJECTS_SUFFIX,
     DamagedRecordError,
     RelativePath,
     Report,
-    library_versions,
     read_stored,
 )
-from feedmill.core.settings import JobConfig, Model
+from feedmill.core.report.pages import job_of_page
+from feedmill.core.settings import Model, RunSettings
 
-MANIFEST_SUFFIX, JOURNAL_SUFFIX = ".manifest.json", ".journal.json"
-PARTS_SUFFIX = "_parts"
-"""Of the folder in which an output may keep files."""
+JOURNAL_SUFFIX = ".journal.json"
 HIDDEN_FOLDER, PAGE = ".feedmill", "report.html"
-_PAGE_START = re.compile(rb'<!doctype html>\n<html lang="en">\n(?:<meta .*\n)+<title>feedmill (\w+): ')
-
-
-def job_of_page(start: bytes) -> str | None:
-    """The job that wrote a page, if feedmill did."""
-    return found[1].decode() if (found := _PAGE_START.match(start)) else None
 
 
 class Journal(Model):
@@ -57,13 +50,18 @@ class Output:
     work_dir: str | None = None
     """The work folder, if it does not lie beside the output."""
 
+    pointers: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """The endings of files that lead a reader to others. Each group comes into sight after those before it."""
+    lasting_folders: ClassVar[tuple[str, ...]] = ()
+    """What follows `name` in the folders whose files are named by their content. No swap touches those."""
+
     @classmethod
-    def at_prefix(cls, prefix: str, config: JobConfig | None = None) -> Self:
+    def at_prefix(cls, prefix: str, config: RunSettings | None = None) -> Self:
         name = storage.name(prefix)
         return cls(storage.parent(prefix), name, f"{name}.{PAGE}", config.own_work_dir(name) if config else None)
 
     @classmethod
-    def in_folder(cls, folder: str, name: str, config: JobConfig | None = None) -> Self:
+    def in_folder(cls, folder: str, name: str, config: RunSettings | None = None) -> Self:
         """For a job whose output is a whole folder, and which always uses the same name in it."""
         work_dir = config.own_work_dir(storage.name(folder)) if config else None
         return cls(folder, name, PAGE, work_dir and storage.join(work_dir, name))
@@ -106,25 +104,26 @@ class Output:
     def work_folder(self) -> str:
         return self.work_dir or self.control_folder
 
-    @property
-    def early_folder(self) -> str:
-        """For local files that are begun long before they are staged. None outlives its run."""
-        return storage.join(self.control_folder, "early")
-
-    @property
-    def takes_over_work_files(self) -> bool:
-        """Elsewhere on a disk they may have another group and mode, and other outputs may share them."""
-        return storage.is_s3(self.work_folder) if storage.is_s3(self.folder) else self.work_dir is None
-
     def uri(self, path: str) -> str:
         return storage.join(self.folder, path)
 
     def scratch_uri(self, path: str) -> str:
         return storage.join(self.staging_folder, f"{path}.part")
 
-    def is_part(self, path: str) -> bool:
-        """A part is named by its content, so no swap touches it. Its job decides how long it stays."""
-        return path.startswith(f"{self.name}{PARTS_SUFFIX}/")
+    def order_of(self, path: str) -> tuple[int, str]:
+        """Files come into sight in this order, and leave it in the opposite one."""
+        return next((rank for rank, endings in enumerate(self.pointers, 1) if path.endswith(endings)), 0), path
+
+    def is_lasting(self, path: str) -> bool:
+        return any(path.startswith(f"{self.name}{suffix}/") for suffix in self.lasting_folders)
+
+    @classmethod
+    def near(cls, uris: Collection[str]) -> list["Output"]:
+        """The outputs that, going by their prefix, any of these files could be part of."""
+        folders = set(map(storage.parent, uris))
+        folders |= {storage.parent(folder) for folder in folders if folder.endswith(cls.lasting_folders)}
+        outputs = [output for folder in sorted(folders) for output in outputs_in(folder)]
+        return [each for each in outputs if any(uri.startswith((f"{each.prefix}_", f"{each.prefix}.")) for uri in uris)]
 
     def page_places(self) -> Iterator[str]:
         """Where this output's page lies or may be written. Someone else's file of that name is left alone."""
@@ -152,30 +151,9 @@ class Output:
         return manifest
 
 
-def report_basics(job: str, config: JobConfig, *libraries: str) -> dict[str, Any]:
-    """The fields of a report that are known before its work is done."""
-    return {
-        "job": job,
-        "folder": config.target.folder,
-        "name": config.target.name,
-        "config": config.model_dump(mode="json"),
-        "versions": library_versions(*libraries, "numpy", "prefect"),
-    }
-
-
 def outputs_in(folder: str) -> list[Output]:
     """The outputs that have a manifest or an open journal in `folder`."""
     uris = [file.uri for file in storage.list_folder(folder).files]
     suffixes = (MANIFEST_SUFFIX, JOURNAL_SUFFIX)
     prefixes = {uri.removesuffix(suffix) for uri in uris for suffix in suffixes if uri.endswith(suffix)}
     return [Output.at_prefix(prefix) for prefix in sorted(prefixes)]
-
-
-def outputs_near(uris: Collection[str]) -> list[Output]:
-    """The outputs that, going by their prefix, any of these files could be part of."""
-    folders = set(map(storage.parent, uris))
-    folders |= {storage.parent(folder) for folder in folders if folder.endswith(PARTS_SUFFIX)}
-    outputs = [output for folder in sorted(folders) for output in outputs_in(folder)]
-    return [
-        output for output in outputs if any(uri.startswith((f"{output.prefix}_", f"{output.prefix}.")) for uri in uris)
-    ]

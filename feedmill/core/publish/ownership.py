@@ -11,7 +11,7 @@ from contextlib import suppress
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
 from feedmill.core.hashing import hash_blocks, key_of
-from feedmill.core.publish.outputs import Journal, Output, outputs_near
+from feedmill.core.publish.outputs import Journal, Output
 from feedmill.core.report.manifest import DamagedRecordError, OutputFile, Report, read_stored
 from feedmill.core.settings import Model
 from feedmill.core.storage.checked_json import read_checked, write_checked
@@ -84,12 +84,12 @@ def _claims(neighbour: Output) -> list[OutputFile]:
 def refuse_claimed_paths(output: Output, paths: Iterable[str]) -> None:
     """Two prefixes, such as `c` and `c_web`, can lead to one name."""
     uris = set(map(output.uri, paths))
-    for neighbour in (each for each in outputs_near(uris) if each.prefix != output.prefix):
+    for neighbour in (each for each in output.near(uris) if each.prefix != output.prefix):
         for file in (file for file in _claims(neighbour) if neighbour.uri(file.path) in uris):
             if not file.problem(neighbour.folder) or file.path not in own_paths(output):
                 raise ConfigError(
                     f"{neighbour.uri(file.path)} belongs to the output {neighbour.prefix}, and this run would replace "
-                    "it. Choose another output_prefix."
+                    "it. Choose another prefix for the output."
                 )
 
 
@@ -103,7 +103,7 @@ def _refuse_inputs(output: Output, report: Report, paths: Iterable[str]) -> None
 def files_to_clear(output: Output, report: Report, incoming: Collection[str]) -> list[str]:
     """What must go before the `incoming` files of the report come. It refuses if any of that may be someone else's."""
     own, new = own_paths(output), {file.path: file for file in report.outputs}
-    leaving = sorted(path for path in own - new.keys() if not output.is_part(path))
+    leaving = sorted(path for path in own - new.keys() if not output.is_lasting(path))
     _refuse_inputs(output, report, [*incoming, *leaving])
     refuse_claimed_paths(output, [*incoming, *leaving])
     for uri in sorted(storage.stat_many(output.uri(path) for path in incoming if path not in own)):

@@ -1,57 +1,47 @@
 """The right to write an output, and what a job does with it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from feedmill.core import progress, storage
-from feedmill.core.errors import ConfigError
-from feedmill.core.hashing import key_of
+from feedmill.core import storage
+from feedmill.core.errors import AccountingError, ConfigError
 from feedmill.core.publish import ownership
-from feedmill.core.publish.accounting import check_accounts
 from feedmill.core.publish.outputs import Journal, Output
-from feedmill.core.publish.swapping import Staging, Swap
-from feedmill.core.report.manifest import Counts, Report, read_stored
+from feedmill.core.publish.staging import Staging
+from feedmill.core.publish.swapping import Swap
+from feedmill.core.report.manifest import Counts, Report, add_counts, library_versions, read_stored
 from feedmill.core.report.summaries import name_some
-from feedmill.core.settings import JobConfig
-from feedmill.core.storage import Write, locks
-from feedmill.core.work.receipts import Receipt, Stage
-from feedmill.core.work.workers import map_in_order, usable_cores
+from feedmill.core.settings import RunSettings
+from feedmill.core.storage import locks
 
 JobReport = TypeVar("JobReport", bound=Report)
+Fields = dict[str, Any]
+WriteFiles = Callable[[Staging], Fields | None]
 
 
-@dataclass(frozen=True)
-class NewFile:
-    key: str
-    """The hash of all that decides its bytes."""
-    write: Callable[[Write], Counts | None]
-    """It may return what it has written, for the accounts."""
-    size_bytes: int = 0
-    """If it is known beforehand."""
-    is_never_absent: bool = False
-    final: tuple[Stage, Receipt, str] | None = None
-    """A work file, by its role, that can be published without passing through us."""
-    counts: Counts | None = None
-    """What a copy holds, as counted when its work file was written."""
-
-    @classmethod
-    def copy_of(cls, stage: Stage, receipt: Receipt, role: str, counts: Counts | None = None) -> "NewFile":
-        def copy(write: Write) -> None:
-            for block in stage.read(receipt, role):
-                write(block)
-                progress.advance(len(block))
-
-        file = receipt.files[role]
-        final = (stage, receipt, role) if file.is_final else None
-        return cls(key_of(file.content_hash), copy, file.size_bytes, final=final, counts=counts)
+def check_accounts(report: Report, owed: Counts) -> None:
+    """The new files must hold what is `owed`, going by the receipts. `file_counts` come from writing the files."""
+    rows, held = report.rows, add_counts(report.file_counts.values())
+    if rows.read != rows.written + (dropped := sum(rows.dropped.values())):
+        raise AccountingError(
+            f"{report.folder}: {rows.read:,} rows were read, but {rows.written:,} written and {dropped:,} dropped."
+        )
+    for what in sorted(owed.keys() | held):
+        if held.get(what, 0) != owed.get(what, 0):
+            raise AccountingError(
+                f"{report.folder}: the new files hold {held.get(what, 0):,} {what}, "
+                f"but the receipts count {owed.get(what, 0):,}."
+            )
 
 
 class Publisher:
     """The right to write an output and its work folder, until `release`."""
 
+    was_unchanged = False
+    """Whether `publish` has found the right files in place."""
+
     def __init__(self, output: Output, job: str | None) -> None:
-        self.output = output
+        self.output, self._job = output, job
         self._swap = Swap(output, self.check_locks)
         self._locks: list[locks.Lock] = []
         try:
@@ -59,18 +49,17 @@ class Publisher:
             if output.work_folder != output.control_folder:
                 self._locks.append(locks.acquire(storage.join(output.work_folder, "work-lock"), output.work_folder))
             self._recover()
-            storage.remove_local_tree(output.early_folder)
             if (manifest := output.read_manifest()) and job not in (None, manifest.job):
                 raise ConfigError(f"{output.prefix} holds the output of feedmill {manifest.job}. Choose another.")
         except BaseException:
             self.release()
             raise
 
-    def __getstate__(self) -> tuple[Output, list[locks.Lock]]:
-        return self.output, [lock.lent() for lock in self._locks]
+    def __getstate__(self) -> tuple[Output, str | None, list[locks.Lock]]:
+        return self.output, self._job, [lock.lent() for lock in self._locks]
 
-    def __setstate__(self, state: tuple[Output, list[locks.Lock]]) -> None:
-        self.output, self._locks = state
+    def __setstate__(self, state: tuple[Output, str | None, list[locks.Lock]]) -> None:
+        self.output, self._job, self._locks = state
         self._swap = Swap(self.output, self.check_locks)
 
     def __enter__(self) -> Self:
@@ -87,22 +76,27 @@ class Publisher:
         for lock in self._locks:
             lock.check()
 
-    def unchanged(self, key: str, model: type[JobReport]) -> JobReport | None:
-        """The published manifest, if it has this key and its files are intact."""
-        self._recover()  # a retry may follow a try that failed halfway
-        manifest = self.output.read_manifest()
-        if manifest is None or manifest.key != key or len(ownership.intact_files(self.output)) < len(manifest.outputs):
-            return None
-        return model.model_validate(manifest.model_dump())
+    def publish(self, model: type[JobReport], config: RunSettings, known: Fields, write: WriteFiles) -> JobReport:
+        """Keep the published files if they are intact and were made under `known["key"]`, and else replace them.
 
-    def publish(self, write: Callable[[Staging], JobReport], owed: Counts) -> JobReport:
-        """Replace the output by the files that `write` stages, if they hold what is `owed` by the receipts."""
-        self._recover()
-        staging = Staging(self.output)
+        `known` has the report's fields that need no writing. `write` stages the files, and returns the other fields.
+        """
+        self._recover()  # a retry may follow a try that failed halfway
+        output, earlier = self.output, None if config.force else self.output.read_manifest()
+        known = known | {
+            "job": self._job,
+            "folder": output.folder,
+            "name": output.name,
+            "config": config.model_dump(mode="json"),
+            "versions": library_versions(*model.libraries, "numpy", "prefect"),
+        }
+        if earlier and earlier.key == known["key"] and len(ownership.intact_files(output)) == len(earlier.outputs):
+            self.was_unchanged = True
+            return model(**dict(earlier) | known)
+        staging = Staging(output, earlier)
         try:
-            report = write(staging)
-            report = report.model_copy(update={"file_counts": dict(sorted(staging.counts.items()))})
-            check_accounts(report, owed)
+            report = model(**known | (write(staging) or {}) | staging.report_fields())
+            check_accounts(report, staging.owed)
             journal = staging.journal(report)
             report = report.model_copy(update={"warnings": report.warnings + self._removals(journal)})
             self.check_locks()
@@ -111,45 +105,6 @@ class Publisher:
             raise
         self._swap.begin(journal.model_copy(update={"manifest": report}))
         return report
-
-    def publish_files(
-        self, files: dict[str, NewFile], report: JobReport, config: JobConfig, owed: Counts
-    ) -> tuple[JobReport, bool]:
-        """Write only the files whose keys have changed. Gives the whole report, and whether none had to be written."""
-        report = report.model_copy(update={"file_keys": {path: file.key for path, file in files.items()}})
-        kept = None if config.force else self.unchanged(report.key, Report)
-
-        def write(staging: Staging) -> JobReport:
-            earlier = None if config.force else self.output.read_manifest()
-            intact = ownership.intact_files(self.output) if earlier else {}
-
-            def stage(path: str) -> Counts | None:
-                file = files[path]
-                is_same = earlier and earlier.file_keys.get(path) == file.key and not file.is_never_absent
-                if earlier and is_same and earlier.file_counts and path in intact and staging.keep(intact[path]):
-                    return file.counts or earlier.file_counts.get(path)
-                if file.final and staging.take_over(path, *file.final):
-                    return file.counts
-                with staging.create(path, file.is_never_absent) as writer:
-                    return file.write(writer.write) or file.counts
-
-            progress.begin("Publishing", sum(file.size_bytes for file in files.values()))
-            held = map_in_order(stage, files, config.workers or usable_cores())
-            staging.counts |= {path: counts for path, counts in zip(files, held, strict=True) if counts}
-            return report.model_copy(update={"outputs": staging.outputs})
-
-        if kept:
-            published = report.model_copy(update={"outputs": kept.outputs, "file_counts": kept.file_counts})
-        else:
-            published = self.publish(write, owed)
-        self._renew_versions({path: file.final for path, file in files.items() if file.final})
-        return published, kept is not None
-
-    def _renew_versions(self, finals: dict[str, tuple[Stage, Receipt, str]]) -> None:
-        if storage.is_local(self.output.folder):
-            versions = {info.version for info in storage.stat_many(map(self.output.uri, finals)).values()}
-            for stage, receipt, _ in {final[1].key: final for final in finals.values()}.values():
-                stage.renew_versions(receipt, versions)
 
     def withdraw(self) -> None:
         """Remove the files that are as the manifest says. If that is cut short, doing it again finishes it."""

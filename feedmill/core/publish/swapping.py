@@ -2,7 +2,7 @@
 
 1. New files are finished out of sight: locally in a hidden folder, on S3 as uploads that are not completed.
 2. A journal beside the manifest lists the old files and the new ones.
-3. The old manifest goes, then the old files, blends and indexes first. The journal is rewritten to say so.
+3. The old manifest goes, then the old files, first those that point to others. The journal is rewritten to say so.
 4. The new files come in, those last, then the manifest. The journal goes.
 
 Locally, a subfolder that holds only our files goes and comes as a whole, by a rename, and folders are synced after each
@@ -13,117 +13,20 @@ S3 may refuse to complete an upload, and by then the old files are gone. So the 
 and they come back after any refusal.
 """
 
-import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import PurePath
 
 from feedmill.core import storage
 from feedmill.core.errors import FeedmillError, MissingFileError, NotReadyError, StorageError
 from feedmill.core.publish import ownership
 from feedmill.core.publish.outputs import Journal, Output
-from feedmill.core.report.manifest import Counts, OutputFile, Report, read_stored
+from feedmill.core.report.manifest import OutputFile, read_stored
 from feedmill.core.settings import Model
-from feedmill.core.work.receipts import Receipt, Stage
 from feedmill.core.work.workers import map_in_order
 
-POINTERS = ((".idx",), (".blend.json", ".blend.txt"))
 COPIES_AT_ONCE = 8
-
-
-class Staging:
-    """A run's new files, which no reader sees yet."""
-
-    def __init__(self, output: Output) -> None:
-        self._output = output
-        self._writers: list[storage.Writer] = []
-        self._joined: list[str] = []
-        self._finished: list[OutputFile] = []
-        self._new: dict[str, storage.Ticket] = {}
-        self._never_absent: dict[str, storage.Ticket] = {}
-        self.counts: dict[str, Counts] = {}
-        """What the files hold, by path. Whoever stages a file enters it."""
-
-    @property
-    def outputs(self) -> list[OutputFile]:
-        return sorted(self._finished, key=lambda file: file.path)
-
-    @contextmanager
-    def create(self, path: str, is_never_absent: bool = False) -> Iterator[storage.Writer]:
-        uri = self._output.uri(path)
-        storage.abandon_uploads(uri, exact=True)
-        self._writers.append(
-            writer := storage.Writer(uri, self._output.scratch_uri(path), hashlib.sha256(), durable=True)
-        )
-        yield writer
-        (self._never_absent if is_never_absent else self._new)[path] = writer.finish()
-        self._finished.append(OutputFile(path=path, size_bytes=writer.size_bytes, sha256=writer.digest))
-
-    def join(self, file: OutputFile, sources: list[storage.FileInfo]) -> None:
-        """Have the server make the file of these."""
-        storage.abandon_uploads(uri := self._output.uri(file.path), exact=True)
-        self._joined.append(uri)
-        self._new[file.path] = storage.join_on_server(uri, sources, self._output.scratch_uri(file.path))
-        self._finished.append(file)
-
-    def adopt(self, file: OutputFile) -> None:
-        """List a file that is in its place already, under a name that no other content ever has."""
-        self._finished.append(file)
-
-    def _link(self, file: OutputFile, source: str) -> bool:
-        """Make the file a second name of this one, if one local disk has both."""
-        scratch = self._output.scratch_uri(file.path)
-        if not (storage.is_local(source) and storage.is_local(scratch) and storage.link(source, scratch)):
-            return False
-        self._new[file.path] = []
-        self._finished.append(file)
-        return True
-
-    def take_over(self, path: str, stage: Stage, receipt: Receipt, role: str, keeps_source: bool = True) -> bool:
-        """Make a final work file this file without reading it, if the storage can."""
-        (source,) = stage.describe([receipt], role)
-        file = OutputFile(path=path, size_bytes=source.size_bytes, sha256=receipt.files[role].content_hash)
-        if storage.is_worth_joining(self._output.uri(path), [source]):
-            self.join(file, [source])
-            return True
-        if keeps_source:
-            return self._link(file, source.uri)
-        storage.rename(source.uri, self._output.scratch_uri(path))
-        self._new[path] = []
-        self._finished.append(file)
-        return True
-
-    def keep(self, file: OutputFile) -> bool:
-        """Take over a published file without writing it again, if the storage can. On S3 it stays where it is."""
-        if not storage.is_s3(self._output.folder):
-            return self._link(file, self._output.uri(file.path))
-        self.adopt(file)
-        return True
-
-    def journal(self, manifest: Report) -> Journal:
-        """It refuses to replace or remove a file that is not this output's."""
-        leaving = ownership.files_to_clear(self._output, manifest, self._new.keys())
-        return Journal(
-            old=[*leaving, *self._new],
-            new=self._new,
-            never_absent=self._never_absent,
-            manifest=manifest,
-            old_manifest=self._output.read_manifest(),
-        )
-
-    def abort(self) -> None:
-        for writer in self._writers:
-            with suppress(FeedmillError):  # the error that got us here matters more
-                writer.abort()
-        for uri in self._joined:
-            with suppress(FeedmillError):
-                storage.abandon_uploads(uri, exact=True)
-
-
-def _pointers_last(path: str) -> tuple[int, str]:
-    """A file that leads a reader to others comes in after them, and goes before them."""
-    return next((rank for rank, endings in enumerate(POINTERS, 1) if path.endswith(endings)), 0), path
 
 
 def _by_subfolder(paths: Iterable[str]) -> dict[str, set[str]]:
@@ -203,7 +106,7 @@ class Swap:
         if copies and journal.cleared:
             self._remove(list(journal.new))
             self._store(output.journal_uri, journal.model_copy(update={"cleared": False}))
-        for path in sorted(copies, key=lambda path: (path not in journal.never_absent, _pointers_last(path))):
+        for path in sorted(copies, key=lambda path: (path not in journal.never_absent, self._output.order_of(path))):
             if journal.cleared or path in journal.never_absent or not storage.stat(output.uri(path)):
                 self._check_locks()
                 storage.copy_on_server(copies[path], output.uri(path))
@@ -239,7 +142,7 @@ class Swap:
         if is_back:
             return
         arrived = [file for file in journal.manifest.outputs if not file.problem(output.folder)]
-        staying = [file for file in arrived if file.path in journal.never_absent or output.is_part(file.path)]
+        staying = [file for file in arrived if file.path in journal.never_absent or output.is_lasting(file.path)]
         self._remove([file.path for file in arrived if file not in staying and journal.cleared])
         ownership.remember(output, staying, keeps_others=True)
 
@@ -273,7 +176,7 @@ class Swap:
         for path, ticket in journal.never_absent.items():
             self._bring_in(listed[path], ticket)
         self._bring_in_folders(journal)
-        for path in sorted(journal.new, key=_pointers_last):
+        for path in sorted(journal.new, key=self._output.order_of):
             if not storage.stat(output.uri(path)):
                 self._bring_in(listed[path], journal.new[path])
         self._remove_emptied_folders(journal.old)
@@ -312,7 +215,7 @@ class Swap:
             storage.rename(gathered, output.uri(folder))
 
     def _remove(self, paths: list[str]) -> None:
-        for path in sorted(set(paths), key=_pointers_last, reverse=True):
+        for path in sorted(set(paths), key=self._output.order_of, reverse=True):
             self._check_locks()
             storage.remove(self._output.uri(path))
 

@@ -10,15 +10,10 @@ from itertools import islice
 
 from feedmill.core import storage
 from feedmill.core.errors import InputError
-from feedmill.core.reading.compressions import (
-    UNPACKING,
-    extension_of,
-    refuse_archive,
-    without_compression,
-)
+from feedmill.core.reading.compressions import UNPACKING, extension_of, refuse_archive, without_compression
 from feedmill.core.reading.listing import WILDCARD, Search, refuse_undecodable_names
 from feedmill.core.reading.no_data import STRUCTURED, could_be_data, is_document_or_config, notes_beside_data
-from feedmill.core.reading.own_files import is_own_file
+from feedmill.core.reading.own_files import OwnFiles
 from feedmill.core.report.summaries import name_some
 from feedmill.core.storage import FileInfo
 
@@ -36,6 +31,7 @@ class Inputs:
 class Chooser:
     key: str
     """The setting that names the locations."""
+    own_files: OwnFiles
     extensions: Collection[str] | None = None
     """Those that the job reads. Without them, it reads a file of any name."""
     is_no_input: Callable[[str], bool] = lambda _: False
@@ -60,9 +56,8 @@ class Chooser:
 
     def _refuse_overlap(self, by_location: dict[str, list[FileInfo]]) -> None:
         first_seen: dict[str, tuple[str, FileInfo]] = {}
-        for location, file in (
-            (each, file) for each, files in by_location.items() for file in files if file.size_bytes
-        ):
+        filled = ((location, file) for location, files in by_location.items() for file in files if file.size_bytes)
+        for location, file in filled:
             earlier, twin = first_seen.setdefault(storage.identity(file), (location, file))
             if twin is not file and (earlier, location) != (twin.uri, file.uri):
                 how = (
@@ -75,14 +70,14 @@ class Chooser:
 
     def _files_of(self, location: str) -> Inputs:
         if file := storage.stat(location):
-            if is_own_file(file):  # as a shell's pattern gives them
+            if file in self.own_files:  # as a shell's pattern gives them
                 return Inputs([], [f"Left out {location}, which feedmill wrote."])
             return Inputs([file])
         search = Search()
         found = search.below(location)
         is_folder = bool(found or search.folders_seen)
         found = found if is_folder else search.glob(location)
-        found = [file for file in found if not (self.is_no_input(file.uri) or is_own_file(file))]
+        found = self.own_files.without([file for file in found if not self.is_no_input(file.uri)])
         self._refuse_listed_tables(found, search.folders_seen)
         if not found:
             is_pattern = not is_folder and WILDCARD.search(location)

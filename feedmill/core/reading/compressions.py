@@ -7,13 +7,12 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Buffer
 
 from feedmill.core import storage
 from feedmill.core.errors import InputError, first_line
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 COMPRESSIONS = {
     **dict.fromkeys(["gz", "gzip", "bgz", "deflate"], "gzip"),
@@ -85,7 +84,7 @@ class _XzStreams(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Buffer) -> int:
         target, data = memoryview(buffer).cast("B"), b""
         while not data:
             if self._stream.eof:

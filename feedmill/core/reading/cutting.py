@@ -9,7 +9,9 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
+
+from typing_extensions import Buffer
 
 from feedmill.core import limits, progress, storage
 from feedmill.core.errors import InputError, first_line
@@ -18,10 +20,6 @@ from feedmill.core.reading.compressions import compression_of, open_compressed, 
 from feedmill.core.settings import Model
 from feedmill.core.storage import BLOCK_BYTES, FileInfo
 from feedmill.core.storage.cached_range import CachedRange
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
-
 
 HEAD_BYTES = 2**16
 MOST_HELD_BYTES = 2**28
@@ -129,9 +127,8 @@ def cut_parquet(file: FileInfo, subset_bytes: int, layout: dict[str, Any]) -> li
     for end, group in enumerate(groups, 1):
         size_bytes += group.total_byte_size
         if size_bytes >= subset_bytes or end == len(groups):
-            subsets.append(
-                Subset(file=file, cut=Cut.ROW_GROUPS, start=start, end=end, size_bytes=size_bytes, layout=layout)
-            )
+            subset = Subset(file=file, cut=Cut.ROW_GROUPS, start=start, end=end, size_bytes=size_bytes, layout=layout)
+            subsets.append(subset)
             start, size_bytes = end, 0
     return subsets
 
@@ -199,7 +196,7 @@ class SubsetReader(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Buffer) -> int:
         if not self._rest:
             self._rest = memoryview(self._next_block())
         target = memoryview(buffer).cast("B")

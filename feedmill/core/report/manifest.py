@@ -11,17 +11,17 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from feedmill import __version__
 from feedmill.core import storage
-from feedmill.core.errors import InputError
+from feedmill.core.errors import ExitStatus, FeedmillError, InputError
 from feedmill.core.hashing import content_hasher, hash_blocks
-from feedmill.core.report.summaries import count
+from feedmill.core.report.summaries import Summary, count
 from feedmill.core.settings import Model
+from feedmill.core.version import VERSION
 
 FORMAT_VERSION = 1
 """Of everything that feedmill stores as JSON: manifests, journals, receipts and feature maps."""
 
-REJECTS_SUFFIX = ".rejects.jsonl"
+MANIFEST_SUFFIX, REJECTS_SUFFIX = ".manifest.json", ".rejects.jsonl"
 
 Counts = dict[str, int]
 
@@ -100,12 +100,27 @@ def add_counts(counts: Iterable[dict[str, int]]) -> dict[str, int]:
     return dict(sorted((+total).items()))
 
 
-class Report(Model):
+class Result(Model):
+    """What a command returns, and prints as JSON or as its summary."""
+
+    def summarize(self) -> Summary:
+        return Summary([])
+
+    def warning_texts(self) -> list[str]:
+        return list(getattr(self, "warnings", ()))
+
+    def exit_status(self) -> ExitStatus:
+        return ExitStatus.DONE
+
+
+class Report(Result):
     """The fields that every job reports. Read as this class, a job's own fields are kept as extras."""
 
     model_config = ConfigDict(extra="allow")
     row_word: ClassVar[str] = "row"
     subset_word: ClassVar[str] = "subset"
+    libraries: ClassVar[tuple[str, ...]] = ("pyarrow",)
+    """Those whose versions it records, beside NumPy and Prefect."""
 
     job: str
     format_version: int = FORMAT_VERSION
@@ -141,13 +156,13 @@ class Report(Model):
             f"Reused {subsets.reused:,} of {count(subsets.total, self.subset_word)}."
         )
 
-    def warning_texts(self) -> list[str]:
-        return self.warnings
+    def summarize(self) -> Summary:
+        return Summary([storage.join(self.folder, file.path) for file in self.outputs])
 
 
 @functools.cache
 def library_versions(*names: str) -> dict[str, str]:
-    versions = {"feedmill": __version__}
+    versions = {"feedmill": VERSION}
     for name in names:
         try:
             versions[name] = importlib.metadata.version(name)
@@ -172,3 +187,14 @@ def parse_stored(data: bytes, uri: str, model: type[Stored]) -> Stored:
         return model.model_validate(values)
     except (ValueError, LookupError, TypeError, RecursionError, ValidationError) as error:
         raise DamagedRecordError(f"{uri} is damaged, or is not feedmill's. Move it away.") from error
+
+
+class FailedRunError(FeedmillError):
+    """Fails a flow run that has a report all the same, which says why."""
+
+    def __init__(self, message: str, report: Any) -> None:
+        super().__init__(message, report)
+        self.report, self.exit_status = report, report.exit_status()
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -74,3 +74,11 @@ def storable(text: str) -> str:
 
 def render_markdown(summary: Summary, warnings: list[str]) -> str:
     return storable("\n\n".join(_markdown_parts(summary, warnings)))
+
+
+_PAGE_START = re.compile(rb'<!doctype html>\n<html lang="en">\n(?:<meta .*\n)+<title>feedmill (\w+): ')
+
+
+def job_of_page(start: bytes) -> str | None:
+    """The job that wrote a page, if feedmill did."""
+    return found[1].decode() if (found := _PAGE_START.match(start)) else None

@@ -9,7 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
+
+from typing_extensions import Buffer
 
 from feedmill.core import progress
 from feedmill.core.errors import MissingFileError
@@ -17,9 +19,6 @@ from feedmill.core.hashing import Hasher
 from feedmill.core.storage import local
 from feedmill.core.storage.base import Backend, FileInfo, Listing, Ticket
 from feedmill.core.storage.paths import absolute, is_local, is_s3, join, name, parent, real, starting_from
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 __all__ = [
     "FileInfo",
@@ -106,7 +105,7 @@ class _Reader(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self._file.seek(offset, whence)
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Buffer) -> int:
         with backend(self._uri):
             return int(self._file.readinto(buffer))  # type: ignore[attr-defined]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from itertools import pairwise
 from typing import NamedTuple
 
 from feedmill.core import progress
@@ -47,9 +48,8 @@ def plan_parts(sources: Sequence[FileInfo]) -> Iterator[Part]:
             small = []
         if (rest := source.size_bytes - start) >= LEAST_PART_BYTES:
             count = math.ceil(rest / most_bytes)
-            yield from (
-                [Range(source, start + rest * n // count, start + rest * (n + 1) // count)] for n in range(count)
-            )
+            ends = [start + rest * number // count for number in range(count + 1)]
+            yield from ([Range(source, *span)] for span in pairwise(ends))
         elif rest:
             small.append(Range(source, start, source.size_bytes))
     if small:

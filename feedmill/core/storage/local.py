@@ -8,13 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from feedmill.core.errors import (
-    FeedmillError,
-    MissingFileError,
-    NotReadyError,
-    StorageError,
-    TransientStorageError,
-)
+from feedmill.core.errors import FeedmillError, MissingFileError, NotReadyError, StorageError, TransientStorageError
 from feedmill.core.storage.base import FileInfo, Listing, Ticket
 
 SECOND_NS = 10**9

@@ -8,19 +8,17 @@ import functools
 import io
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import botocore.exceptions as boto
 from aiohttp import ClientPayloadError
 from botocore.parsers import ResponseParserError
 from botocore.session import Session
 from s3fs import S3FileSystem
+from typing_extensions import Buffer
 
 from feedmill.core.errors import FeedmillError, MissingFileError, StorageError, TransientStorageError, first_line
 from feedmill.core.storage.base import FileInfo, Listing, Ticket
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 FIRST_PART_BYTES = 16 * 2**20
 MAX_PART_BYTES = 5 * 2**30
@@ -140,7 +138,7 @@ class S3Reader(io.RawIOBase):
         self._position = offset + (0, self._position, self._info.size_bytes)[whence]
         return self._position
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Buffer) -> int:
         target = memoryview(buffer).cast("B")
         end = min(self._position + len(target), self._info.size_bytes)
         if end <= self._position:
@@ -212,9 +210,8 @@ class S3Backend:
         listing = Listing([], [])
         while True:
             page = _filesystem().call_s3("list_objects_v2", **request)
-            listing.folders.extend(
-                f"s3://{bucket}/{folder['Prefix'].removesuffix('/')}" for folder in page.get("CommonPrefixes", [])
-            )
+            prefixes = (folder["Prefix"].removesuffix("/") for folder in page.get("CommonPrefixes", []))
+            listing.folders.extend(f"s3://{bucket}/{prefix}" for prefix in prefixes)
             listing.files.extend(
                 _describe(f"s3://{bucket}/{file['Key']}", file["Size"], file)
                 for file in page.get("Contents", [])
@@ -251,9 +248,8 @@ class S3Backend:
                 for upload in page.get("Uploads", []):
                     if upload["Key"] == key or (not exact and upload["Key"].startswith(key)):
                         with suppress(FileNotFoundError):
-                            call(
-                                "abort_multipart_upload", f"s3://{bucket}/{upload['Key']}", UploadId=upload["UploadId"]
-                            )
+                            unfinished = f"s3://{bucket}/{upload['Key']}"
+                            call("abort_multipart_upload", unfinished, UploadId=upload["UploadId"])
                 if not (page.get("IsTruncated") and page["NextKeyMarker"].startswith(key)):
                     return
                 where |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}

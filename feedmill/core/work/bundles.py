@@ -12,11 +12,13 @@ from feedmill.core import progress, storage
 from feedmill.core.errors import AccountingError
 from feedmill.core.hashing import content_hasher, key_of
 from feedmill.core.reading.listing import check_unchanged, left_unchanged, refuse_undecodable_names
-from feedmill.core.report.manifest import InputFile, SubsetCounts
+from feedmill.core.report.manifest import InputFile
 from feedmill.core.settings import Model
 from feedmill.core.storage import FileInfo
 from feedmill.core.storage.checked_json import read_checked, write_checked
-from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
+from feedmill.core.work.receipts import Stage, Tally, WorkFiles
+from feedmill.core.work.units import Done, Unit, count_reuse, find_done
+from feedmill.core.work.workers import Workload
 
 Hashes = dict[str, str]
 """Of files' content, by `_versioned`."""
@@ -37,16 +39,12 @@ class Bundle:
     files: dict[str, FileInfo]
     """By a name that stays when the whole input is moved."""
 
-    @property
-    def size_bytes(self) -> int:
-        return sum(file.size_bytes for file in self.files.values())
-
 
 class BundleReader:
-    """A bundle's files, hashed on their way to the parser."""
+    """A bundle's files, hashed on their way to the parser. It adds to `hashes`."""
 
-    def __init__(self, bundle: Bundle, known: Hashes) -> None:
-        self.bundle, self.hashes = bundle, dict(known)
+    def __init__(self, bundle: Bundle, hashes: Hashes) -> None:
+        self.bundle, self.hashes = bundle, hashes
 
     def blocks(self, name: str) -> Iterator[bytes]:
         file, hasher = self.bundle.files[name], content_hasher()
@@ -64,88 +62,82 @@ class BundleReader:
             sum(map(len, self.blocks(name)))
         return self.hashes[versioned]
 
-    def key(self, stage: Stage) -> str:
-        return stage.key({name: self.hash(name) for name in self.bundle.files})
-
 
 BuildBundle = Callable[[BundleReader, WorkFiles], Tally]
 
 
-@dataclass(frozen=True)
-class DoneBundle:
-    bundle: Bundle
-    hashes: Hashes
-    receipt: Receipt
-    reused: bool
-
-
-@dataclass(frozen=True)
-class BundleWork:
-    """All that a worker needs."""
-
+@dataclass
+class BundleUnit(Unit):
     stage: Stage
     bundle: Bundle
-    known: Hashes
-    may_reuse: bool
+    hashes: Hashes
+    """Of those of its files that have been read, by this run or an earlier one."""
+    parse: BuildBundle
 
-    def find_done(self) -> DoneBundle | None:
-        reader = BundleReader(self.bundle, self.known)
-        receipt = self.stage.find(reader.key(self.stage)) if self.may_reuse else None
-        return DoneBundle(self.bundle, reader.hashes, receipt, reused=True) if receipt else None
+    @property
+    def name(self) -> str:
+        return self.bundle.name
 
-    def complete(self, build: BuildBundle) -> DoneBundle:
-        if done := self.find_done():
-            return done
-        reader, inputs = BundleReader(self.bundle, {}), list(self.bundle.files.values())
-        with self.stage.writing() as files, left_unchanged(inputs):
-            tally, key = build(reader, files), reader.key(self.stage)
-        return DoneBundle(self.bundle, reader.hashes, self.stage.save(key, files, tally), reused=False)
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.bundle.files.values())
+
+    def key(self) -> str:
+        reader = BundleReader(self.bundle, self.hashes)
+        return self.stage.key({name: reader.hash(name) for name in self.bundle.files})
+
+    def build(self, files: WorkFiles) -> Tally:
+        self.hashes = {}
+        with left_unchanged(list(self.bundle.files.values())):
+            tally = self.parse(BundleReader(self.bundle, self.hashes), files)
+            self.key()  # hashes what the parser has left unread
+        return tally
+
+
+DoneBundle = Done[BundleUnit]
 
 
 @dataclass(frozen=True)
 class BundlePlan:
     stage: Stage
-    work: list[BundleWork]
+    units: list[BundleUnit]
 
     @classmethod
-    def of(cls, stage: Stage, bundles: list[Bundle], force: bool) -> "BundlePlan":
-        known = memo.hashes if not force and (memo := read_checked(_memo_uri(stage), _Memo)) else {}
-        may_reuse, work = not force and bool(stage.stored_keys()), []
+    def of(cls, stage: Stage, bundles: list[Bundle], parse: BuildBundle) -> "BundlePlan":
+        known = memo.hashes if stage.may_reuse and (memo := read_checked(_memo_uri(stage), _Memo)) else {}
+        stage, units = stage.model_copy(update={"may_reuse": stage.may_reuse and bool(stage.stored_keys())}), []
         for bundle in bundles:
             refuse_undecodable_names(bundle.files.values())
             own = {name: known[name] for name in map(_versioned, bundle.files.values()) if name in known}
-            work.append(BundleWork(stage, bundle, own, may_reuse))
-        return cls(stage, work)
+            units.append(BundleUnit(stage, bundle, own, parse))
+        return cls(stage, units)
 
-    def pending(self) -> list[Bundle]:
-        """The bundles that are not known to be done."""
-        return [each.bundle for each in self.work if len(each.known) < len(each.bundle.files) or not each.find_done()]
-
-    def explain(self) -> Iterator[tuple[str, int, str | None]]:
-        """Each bundle's name and size, and the reason why a run would build it. This writes nothing."""
-        for each in self.work:
-            why = "it has no result for these files and settings" if each.may_reuse else "no earlier work is used"
-            yield each.bundle.name, each.bundle.size_bytes, None if each.find_done() else why
+    def workload(self, python_seconds_per_mb: float, native_seconds_per_mb: float) -> Workload:
+        """Of the bundles that are not known to be done."""
+        pending = [unit for unit in self.units if len(unit.hashes) < len(unit.bundle.files) or not find_done(unit)]
+        size_mb = sum(unit.size_bytes for unit in pending) / 1e6
+        return Workload.of(len(pending), size_mb, python_seconds_per_mb, native_seconds_per_mb)
 
     def report_fields(self, done: Sequence[DoneBundle]) -> dict[str, Any]:
         """What a report says of the input. It fails if that has changed since it was read."""
-        if [each.bundle.name for each in self.work] != [item.bundle.name for item in done]:
-            raise AccountingError(f"{self.work[0].bundle.folder}: the finished subsets are not the planned ones.")
-        files = {file: item.hashes[_versioned(file)] for item in done for file in item.bundle.files.values()}
-        check_unchanged(list(files))
-        return {
-            "subsets": SubsetCounts(total=len(done), reused=sum(item.reused for item in done)),
-            "inputs": [InputFile(path=f.uri, size_bytes=f.size_bytes, fingerprint=files[f]) for f in files],
-        }
+        if [unit.name for unit in self.units] != [item.unit.name for item in done]:
+            raise AccountingError(f"{self.units[0].bundle.folder}: the finished subsets are not the planned ones.")
+        check_unchanged(list(hashes := _hashes(done)))
+        inputs = [InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=hashes[file]) for file in hashes]
+        return {"subsets": count_reuse(done), "inputs": inputs}
 
-    def key(self, done: Sequence[DoneBundle], *more: object) -> str:
-        return key_of([(item.bundle.name, item.bundle.folder, item.receipt.key) for item in done], *more)
+    def key(self, done: Sequence[DoneBundle]) -> str:
+        return key_of([(item.unit.name, item.unit.bundle.folder, item.receipt.key) for item in done])
 
     def finish(self, done: Sequence[DoneBundle], keep_subsets: bool) -> None:
         """After a success: remember the hashes, and remove the work that is no longer needed."""
-        settled = ((item, _versioned(file)) for item in done for file in item.bundle.files.values() if file.settled)
-        write_checked(_memo_uri(self.stage), _Memo(hashes={name: item.hashes[name] for item, name in settled}))
+        settled = {_versioned(file): digest for file, digest in _hashes(done).items() if file.settled}
+        write_checked(_memo_uri(self.stage), _Memo(hashes=settled))
         self.stage.keep_only(item.receipt for item in done if keep_subsets)
+
+
+def _hashes(done: Sequence[DoneBundle]) -> dict[FileInfo, str]:
+    return {file: item.unit.hashes[_versioned(file)] for item in done for file in item.unit.bundle.files.values()}
 
 
 def _memo_uri(stage: Stage) -> str:

@@ -6,10 +6,11 @@ from itertools import accumulate, pairwise
 
 from feedmill.core import storage
 from feedmill.core.errors import InputError
+from feedmill.core.reading.reasons import MALFORMED, Reject
 from feedmill.core.report.manifest import Rows
 from feedmill.core.work.receipts import Stage
-from feedmill.core.work.rejects import MALFORMED, Reject, RowJobConfig, read_rejects, total_rows, write_rejects
-from feedmill.core.work.subsets import Done, Plan
+from feedmill.core.work.rejects import RowSettings, read_rejects, total_rows, write_rejects
+from feedmill.core.work.subsets import DoneSubset, SubsetPlan
 
 LEAST_DROPPED_ROWS = 20
 MOST_LOST_OF_A_FILE = 0.9
@@ -33,7 +34,9 @@ class Excess:
         return f"Only {self.rows.written:,} of {self.rows.read:,} records{self.scope} are left (dropped: {reasons})"
 
 
-def find_excess(plan: Plan, by_file: Sequence[Rows], sources: dict[str, int], max_dropped: float) -> Excess | None:
+def find_excess(
+    plan: SubsetPlan, by_file: Sequence[Rows], sources: dict[str, int], max_dropped: float
+) -> Excess | None:
     """`sources` has the number of files of each. Malformed rows have a limit of their own, but no file may be lost."""
     if max_dropped == 1:
         return None
@@ -50,32 +53,32 @@ def find_excess(plan: Plan, by_file: Sequence[Rows], sources: dict[str, int], ma
     return None
 
 
-def by_file(plan: Plan, done: Sequence[Done]) -> Iterator[Sequence[Done]]:
+def by_file(plan: SubsetPlan, done: Sequence[DoneSubset]) -> Iterator[Sequence[DoneSubset]]:
     return (done[start:end] for start, end in pairwise(accumulate(plan.subset_counts, initial=0)))
 
 
-def _without_empty(done: Sequence[Done]) -> Rows:
+def _without_empty(done: Sequence[DoneSubset]) -> Rows:
     empty = sum(item.receipt.tally.empty_rows for item in done)
     return total_rows(done) + Rows(written=-empty, dropped={EMPTY: empty})
 
 
 def collect_within_limits(
-    plan: Plan,
-    results: Iterable[Done],
-    config: RowJobConfig,
+    plan: SubsetPlan,
+    results: Iterable[DoneSubset],
+    config: RowSettings,
     sources: dict[str, int] | None = None,
     fatal: dict[str, str] | None = None,
-) -> list[Done]:
+) -> list[DoneSubset]:
     """Gather the subsets in order, and fail if too many records are left out.
 
     `fatal` has the reasons for which not even one may be, each with what to change.
     """
-    done: list[Done] = []
+    done: list[DoneSubset] = []
     rows, unread_bytes, fatal = Rows(), sum(subset.size_bytes for subset in plan.subsets), fatal or {}
     is_count = isinstance(config.max_malformed, int) or not config.max_malformed
     for item in results:
         done.append(item)
-        rows, unread_bytes = rows + item.receipt.tally.rows, unread_bytes - item.subset.size_bytes
+        rows, unread_bytes = rows + item.receipt.tally.rows, unread_bytes - item.unit.subset.size_bytes
         is_lost = rows.dropped.keys() & fatal or (is_count and rows.dropped.get(MALFORMED, 0) > config.max_malformed)
         if is_lost and unread_bytes > FINISH_ANYWAY_BYTES:
             break
@@ -95,35 +98,37 @@ def collect_within_limits(
     return done
 
 
-def _first(stage: Stage, done: Sequence[Done], reason: str) -> tuple[str, Done, Reject]:
+def _first(stage: Stage, done: Sequence[DoneSubset], reason: str) -> tuple[str, DoneSubset, Reject]:
     item, line, reject = next(found for found in read_rejects(stage, done) if found[2].reason == reason)
-    unit = item.subset.layout.get("unit", "line")
-    return f"{item.subset.file.uri}, {unit} {line}: {reject.detail or reject.reason}", item, reject
+    unit = item.unit.subset.layout.get("unit", "line")
+    return f"{item.unit.subset.file.uri}, {unit} {line}: {reject.detail or reject.reason}", item, reject
 
 
 def _failure_list_uri(stage: Stage) -> str:
     return storage.join(storage.parent(stage.folder), "rejects-of-failed-run.jsonl")
 
 
-def _list_all(stage: Stage, done: Sequence[Done]) -> str:
+def _list_all(stage: Stage, done: Sequence[DoneSubset]) -> str:
     with storage.create(_failure_list_uri(stage)) as writer:
         write_rejects(stage, done, writer.write)
     return writer.uri
 
 
-def _too_many_dropped(stage: Stage, done: Sequence[Done], own: Sequence[Done], excess: Excess) -> InputError:
+def _too_many_dropped(
+    stage: Stage, done: Sequence[DoneSubset], own: Sequence[DoneSubset], excess: Excess
+) -> InputError:
     reason = max(excess.rows.dropped, key=excess.rows.dropped.__getitem__)
     fix = f", or {excess.limit}" if excess.limit else ""
     if reason == EMPTY:
-        emptiest = max(own, key=lambda item: item.receipt.tally.empty_rows).subset.file.uri
+        emptiest = max(own, key=lambda item: item.receipt.tally.empty_rows).unit.subset.file.uri
         return InputError(f"{emptiest}: many texts are empty. {excess}. Remove them or correct json_keys{fix}.")
     where_and_what = _first(stage, own, reason)[0]
     return InputError(f"{where_and_what}. {excess}. Check the settings against {_list_all(stage, done)}{fix}.")
 
 
-def _too_many_malformed(stage: Stage, done: Sequence[Done], rows: Rows, read: str) -> InputError:
+def _too_many_malformed(stage: Stage, done: Sequence[DoneSubset], rows: Rows, read: str) -> InputError:
     where_and_what, first, reject = _first(stage, done, MALFORMED)
-    of_file = total_rows(item for item in done if item.subset.file == first.subset.file)
+    of_file = total_rows(item for item in done if item.unit.subset.file == first.unit.subset.file)
     is_in_every_row = not of_file.written and (of_file.read > 1 or not rows.written)
     skipping = "" if is_in_every_row else ", or raise max_malformed to skip such records"
     message = f"{where_and_what}. {reject.fix or 'Correct it'}{skipping}."

@@ -9,7 +9,7 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
 from typing import IO, Any
@@ -32,7 +32,7 @@ class WorkFile(Model):
     version: str
     """While storage gives the same version, the file need not be hashed to be trusted for reuse."""
     is_final: bool = False
-    """Fit to be published as it is: flushed to the disk, and hashed with SHA-256."""
+    """Whether its hash is a SHA-256, so that S3 can copy it into an output without our reading it."""
 
 
 def _hasher(is_final: bool) -> Hasher:
@@ -73,7 +73,7 @@ class WorkFiles:
         if role not in self.writers:
             uri = storage.join(self._folder, f"{uuid.uuid4().hex}.work")
             self._open[role] = self._stack.enter_context(ExitStack())
-            creating = storage.create(uri, _hasher(self._are_final), self._folder if self._are_final else None)
+            creating = storage.create(uri, _hasher(self._are_final))
             self.writers[role] = self._open[role].enter_context(creating)
         return self.writers[role]
 
@@ -107,6 +107,8 @@ class Stage(Model):
     folder: str
     recipe: dict[str, Any]
     """All that decides the bytes, apart from the input: the stage's version, settings, the tokenizer."""
+    may_reuse: bool = True
+    """False with `force`. Also on a first run, which then need not read its input just to look for receipts."""
     writes_finals: bool = False
 
     def key(self, *content: object) -> str:
@@ -169,6 +171,9 @@ class Stage(Model):
             storage.remove(self.receipt_uri(receipt.key))
             raise NotReadyError(f"{uri}: this work file is damaged. Run again, and it will be rebuilt.")
 
+    def read_all(self, receipts: Iterable[Receipt], role: str) -> Iterator[bytes]:
+        return (block for receipt in receipts for block in self.read(receipt, role))
+
     def describe(self, receipts: Sequence[Receipt], role: str) -> list[storage.FileInfo]:
         """For publishing these work files unread. One whose version is not its receipt's is checked first."""
         uris = [storage.join(self.folder, receipt.files[role].name) for receipt in receipts]
@@ -177,15 +182,6 @@ class Stage(Model):
             if uri not in found or found[uri].version != receipt.files[role].version:
                 sum(map(len, self.read(receipt, role)))
         return [found[uri] for uri in uris]
-
-    def renew_versions(self, receipt: Receipt, known_good: Collection[str]) -> None:
-        """Each link to a local file changes its version, which would have the next run hash it."""
-        files = dict(receipt.files)
-        for role, file in receipt.files.items():
-            if (info := storage.stat(storage.join(self.folder, file.name))) and info.version in known_good:
-                files[role] = file.model_copy(update={"version": info.version})
-        if files != receipt.files:
-            write_checked(self.receipt_uri(receipt.key), receipt.model_copy(update={"files": files}))
 
     def read_bytes(self, receipt: Receipt, role: str) -> bytes:
         return b"".join(self.read(receipt, role))

@@ -3,28 +3,25 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
 
 from feedmill.core import storage
+from feedmill.core.reading.reasons import Reject
 from feedmill.core.report.manifest import Rows
-from feedmill.core.settings import NOT_IN_KEY, CountOrShare, JobConfig, Share
+from feedmill.core.settings import NOT_IN_KEY, CountOrShare, RunSettings, Share
 from feedmill.core.work.receipts import Stage, WorkFiles
-from feedmill.core.work.subsets import Done
+from feedmill.core.work.subsets import DoneSubset
 
-MALFORMED = "malformed"
 REJECTS_ROLE = "rejects"
 
 
-class RowJobConfig(JobConfig):
+class RowSettings(RunSettings):
     """The keys of the jobs that read records."""
 
     subset_mb: Annotated[float, NOT_IN_KEY] = Field(64, gt=0, allow_inf_nan=False)
     """The size of the pieces that input files are cut into, in MB. It never changes the output."""
-    keep_subsets: Annotated[bool, NOT_IN_KEY] = True
-    """Keep finished subsets for the next run. This can double the storage; without it nothing is reused."""
     max_malformed: Annotated[CountOrShare, NOT_IN_KEY] = 0
     """How many broken records may be skipped: a count such as `10`, or a share such as `0.001` or `0.1%`."""
     max_dropped: Annotated[Share, NOT_IN_KEY] = 0.2
@@ -33,31 +30,6 @@ class RowJobConfig(JobConfig):
     @property
     def subset_bytes(self) -> int:
         return max(1, round(self.subset_mb * 10**6))
-
-
-@dataclass(frozen=True, slots=True)
-class Reject:
-    """Why a record is left out."""
-
-    reason: str
-    detail: str = ""
-    fix: str = ""
-    """The start of a sentence that says what to change."""
-
-
-NOT_UTF8 = Reject(MALFORMED, "the text is not valid UTF-8", "Save the file as UTF-8")
-EMPTY_ROW = Reject("empty_row", "every cell is empty")
-
-
-class RejectError(Exception):
-    """Leaves out the record that is being handled."""
-
-    def __init__(self, reason: str, detail: str = "", fix: str = "") -> None:
-        self.reject = Reject(reason, detail, fix)
-
-
-def malformed(detail: str, fix: str = "") -> RejectError:
-    return RejectError(MALFORMED, detail, fix)
 
 
 class RejectLog:
@@ -77,11 +49,11 @@ class RejectLog:
         return Rows(read=read, written=read - self._dropped.total(), dropped=dict(self._dropped))
 
 
-def read_rejects(stage: Stage, done: Iterable[Done]) -> Iterator[tuple[Done, int, Reject]]:
+def read_rejects(stage: Stage, done: Iterable[DoneSubset]) -> Iterator[tuple[DoneSubset, int, Reject]]:
     """Every reject, with its line number in the whole file."""
     lines_before = 0
     for item in done:
-        lines_before = lines_before if item.subset.start else 0
+        lines_before = lines_before if item.unit.subset.start else 0
         if REJECTS_ROLE in item.receipt.files:
             for entry in stage.read_bytes(item.receipt, REJECTS_ROLE).splitlines():
                 line, *fields = json.loads(entry)
@@ -90,16 +62,15 @@ def read_rejects(stage: Stage, done: Iterable[Done]) -> Iterator[tuple[Done, int
 
 
 def write_reject(source: str, line: int, reject: Reject, write: storage.Write) -> None:
-    entry = {"source": source, "line": line, "reason": reject.reason} | (
-        {"detail": reject.detail} if reject.detail else {}
-    )
+    detail = {"detail": reject.detail} if reject.detail else {}
+    entry = {"source": source, "line": line, "reason": reject.reason} | detail
     write(f"{json.dumps(entry, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
 
 
-def write_rejects(stage: Stage, done: Iterable[Done], write: storage.Write) -> None:
+def write_rejects(stage: Stage, done: Iterable[DoneSubset], write: storage.Write) -> None:
     for item, line, reject in read_rejects(stage, done):
-        write_reject(item.subset.file.uri, line, reject, write)
+        write_reject(item.unit.subset.file.uri, line, reject, write)
 
 
-def total_rows(done: Iterable[Done]) -> Rows:
+def total_rows(done: Iterable[DoneSubset]) -> Rows:
     return sum((item.receipt.tally.rows for item in done), Rows())

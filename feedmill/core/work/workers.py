@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from feedmill.core import progress
-from feedmill.core.settings import JobConfig, Model
+from feedmill.core.settings import Model, RunSettings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -59,8 +59,12 @@ def usable_cores() -> int:
     return cores
 
 
-def choose_execution(config: JobConfig, work: Workload) -> Execution:
-    workers = config.workers or usable_cores()
+def threads_for(config: RunSettings) -> int:
+    return config.workers or usable_cores()
+
+
+def choose_execution(config: RunSettings, work: Workload) -> Execution:
+    workers = threads_for(config)
     threads = Execution(runner="threads", workers=workers)
     if config.uses_dask:
         return Execution(runner="dask", workers=workers)

@@ -14,13 +14,13 @@ import numpy as np
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
+from feedmill.core.reading.reasons import Reject, RejectError
 from feedmill.core.report.manifest import library_versions
-from feedmill.core.work.rejects import Reject, RejectError
 from feedmill.corpus.chat.messages import Chat, ChatReader, called_functions, text_parts
 from feedmill.corpus.chat.spans import Renderer, Span, TurnShape, find_spans, unknown_spans
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.samples import SampleHandler, Samples
-from feedmill.corpus.megatron.keys import IGNORED, PREFERENCE_KEYS, SUPERVISED_KEYS
+from feedmill.corpus.megatron.names import IGNORED, PREFERENCE_KEYS, SUPERVISED_KEYS
 from feedmill.corpus.ragged import Flags, Ragged
 from feedmill.corpus.readers.rows import Record
 from feedmill.corpus.tokenizer.description import TokenizerSpec

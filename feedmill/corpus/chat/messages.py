@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from feedmill.core.work.rejects import RejectError, malformed
+from feedmill.core.reading.reasons import RejectError, malformed
 from feedmill.corpus.readers.json_rows import describe_type
 from feedmill.corpus.readers.rows import Fields, Record, no_field
 

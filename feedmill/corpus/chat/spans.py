@@ -16,8 +16,9 @@ from functools import cached_property
 from typing import Any
 
 from feedmill.core.errors import ConfigError, first_line
-from feedmill.core.work.rejects import RejectError
+from feedmill.core.reading.reasons import RejectError
 from feedmill.corpus.chat.messages import Chat, Message
+from feedmill.corpus.tokenizer.files import import_transformers
 
 STAND_IN = "feedmill7f3a9c51e2"
 STAND_IN_MESSAGE = {"role": "assistant", "content": STAND_IN}
@@ -36,6 +37,7 @@ class Renderer:
     variables: dict[str, Any]
 
     def __call__(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> str:
+        import_transformers()
         from transformers.utils.chat_template_utils import render_jinja_template
 
         template = (self.templates.get("tool_use") if tools else None) or self.templates["default"]

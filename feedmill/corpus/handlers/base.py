@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedmill.core.work.rejects import Reject
+from feedmill.core.reading.reasons import Reject
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers.rows import Fields, Record
 from feedmill.corpus.tokenizer.encoder import Encoder

@@ -4,7 +4,7 @@ import math
 from decimal import Decimal
 from typing import Any
 
-from feedmill.core.work.rejects import RejectError, malformed
+from feedmill.core.reading.reasons import RejectError, malformed
 from feedmill.corpus.handlers.base import UNMAPPED
 from feedmill.corpus.handlers.templates import Turn
 from feedmill.corpus.readers.json_rows import describe_type

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedmill.core.errors import ConfigError
-from feedmill.core.work.rejects import Reject, RejectError, malformed
+from feedmill.core.reading.reasons import Reject, RejectError, malformed
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import EMPTY_ROWS, Encoded, Handler, too_long
 from feedmill.corpus.handlers.sentences import SentenceSplitter

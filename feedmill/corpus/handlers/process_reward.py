@@ -3,11 +3,11 @@
 import numpy as np
 
 from feedmill.core.errors import ConfigError
-from feedmill.core.work.rejects import MALFORMED, Reject, malformed
+from feedmill.core.reading.reasons import MALFORMED, Reject, malformed
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.columns import require_text
 from feedmill.corpus.handlers.samples import NO_TOKENS, SampleHandler, Samples
-from feedmill.corpus.megatron.keys import IGNORED, SUPERVISED_KEYS
+from feedmill.corpus.megatron.names import IGNORED, SUPERVISED_KEYS
 from feedmill.corpus.ragged import Ragged, sum_groups
 from feedmill.corpus.readers.rows import Fields, Record
 from feedmill.corpus.tokenizer.description import TokenizerSpec

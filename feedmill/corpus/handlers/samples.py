@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from feedmill.core.work.rejects import Reject
+from feedmill.core.reading.reasons import Reject
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import Encoded, Handler, too_long
-from feedmill.corpus.megatron.keys import IGNORED, LABELS_OF, MASK, dataset_name
+from feedmill.corpus.megatron.names import IGNORED, LABELS_OF, MASK, dataset_name
 from feedmill.corpus.ragged import Documents, Flags, Integers, Ragged
 from feedmill.corpus.tokenizer.encoder import Encoder
 
@@ -71,9 +71,8 @@ class SampleHandler(Handler, ABC):
         longest = np.maximum.reduce([sequences.lengths for sequences in batch.keys.values()])
         is_long = longest >= limit
         if self._config.on_too_long != "truncate":
-            batch.rejects = {
-                at: too_long(limit, longest[at]) for at in np.flatnonzero(is_long).tolist()
-            } | batch.rejects
+            long_ones = {at: too_long(limit, longest[at]) for at in np.flatnonzero(is_long).tolist()}
+            batch.rejects = long_ones | batch.rejects
         elif is_long.any():
             batch.keys = {key: each.head(np.minimum(each.lengths, limit - 1)) for key, each in batch.keys.items()}
             batch.counts["truncated"] = is_long

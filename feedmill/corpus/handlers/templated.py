@@ -9,7 +9,7 @@ from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.columns import Columns, require_text
 from feedmill.corpus.handlers.samples import NO_TOKENS, SampleHandler, Samples, labels_for
 from feedmill.corpus.handlers.templates import Piece, Prompter, Turn, load_template
-from feedmill.corpus.megatron.keys import MASK, PREFERENCE_KEYS, SUPERVISED_KEYS
+from feedmill.corpus.megatron.names import MASK, PREFERENCE_KEYS, SUPERVISED_KEYS
 from feedmill.corpus.ragged import Flags, Integers, Ragged, sum_groups
 from feedmill.corpus.readers.rows import Record
 from feedmill.corpus.tokenizer.description import TokenizerSpec
@@ -152,9 +152,8 @@ class Prompts(TemplatedHandler):
     def __init__(self, config: TokenizeConfig, tokenizer: TokenizerSpec) -> None:
         self._extra_keys = config.dataset_additional_keys
         super().__init__(config, tokenizer, ["input_ids", MASK, *self._extra_keys])
-        self.fields = self._columns.fields(
-            {key: "dataset_additional_keys" for key in self._extra_keys if key != "labels"}
-        )
+        further = {key: "dataset_additional_keys" for key in self._extra_keys if key != "labels"}
+        self.fields = self._columns.fields(further)
 
     def _conversation(self, record: Record) -> tuple[str, list[Turn]]:
         columns = self._columns

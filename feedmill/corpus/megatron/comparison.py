@@ -9,7 +9,7 @@ from feedmill.core import storage
 from feedmill.core.arrays import Array
 from feedmill.corpus.megatron.display import Decode
 from feedmill.corpus.megatron.indexed import Index, open_index
-from feedmill.corpus.megatron.keys import IGNORED, LABELS_OF, MASK, group_by_output
+from feedmill.corpus.megatron.names import IGNORED, LABELS_OF, MASK, group_by_output
 
 CONTEXT_TOKENS = 20
 _KEY_IN_NAME = re.compile(r"packed_.+|[^_]+_(document|sentence)$")
@@ -26,6 +26,10 @@ def _first_difference(one: Iterator[Array], other: Iterator[Array]) -> int | Non
     return None
 
 
+def _have_other_documents(one: Index, two: Index) -> bool:
+    return one.document_count != two.document_count or _first_difference(one.boundaries(), two.boundaries()) is not None
+
+
 def labels_line_up(prefix: str, stated: bool | None) -> bool:
     """Whether labels go with ids token by token, and are no bare answers. Without a manifest, masking tells."""
     if stated is not None:
@@ -37,10 +41,7 @@ def labels_line_up(prefix: str, stated: bool | None) -> bool:
 def _misalignment(first: Index, other: Index, needs_equal_lengths: bool) -> str | None:
     if first.sequence_count != other.sequence_count:
         return f"{other.uri} has {other.sequence_count:,} sequences, but {first.uri} has {first.sequence_count:,}."
-    if (
-        first.document_count != other.document_count
-        or _first_difference(first.boundaries(), other.boundaries()) is not None
-    ):
+    if _have_other_documents(first, other):
         return f"{other.uri} and {first.uri} do not have the same documents."
     if needs_equal_lengths and (at := _first_difference(first.lengths(), other.lengths())) is not None:
         return f"Sequence {at:,} has another length in {other.uri} than in {first.uri}."
@@ -53,13 +54,9 @@ def alignment_problems(datasets: list[str], has_token_labels: dict[str, bool]) -
     for keys in group_by_output(datasets):
         for key, prefix in keys.items():
             partner = keys.get(partners.get(key, ""))
-            is_paired = partner is not None and (
-                key != "labels" or labels_line_up(prefix, has_token_labels.get(prefix))
-            )
-            with (
-                open_index(partner or keys.get("input_ids") or min(keys.values())) as first,
-                open_index(prefix) as other,
-            ):
+            is_paired = bool(partner) and (key != "labels" or labels_line_up(prefix, has_token_labels.get(prefix)))
+            model = partner or keys.get("input_ids") or min(keys.values())
+            with open_index(model) as first, open_index(prefix) as other:
                 if problem := _misalignment(first, other, is_paired):
                     yield problem
 
@@ -98,18 +95,13 @@ def _difference(prefixes: tuple[str, str], decode: Decode | None) -> str | None:
             return difference
         if new.sequence_count != old.sequence_count:
             return f"it has {new.sequence_count:,} sequences, not {old.sequence_count:,}; those in both are equal."
-        if (
-            new.document_count != old.document_count
-            or _first_difference(new.boundaries(), old.boundaries()) is not None
-        ):
-            return (
-                f"the same sequences make other documents ({new.document_count:,}, and {old.document_count:,} before)."
-            )
+        if _have_other_documents(new, old):
+            counts = f"{new.document_count:,}, and {old.document_count:,} before"
+            return f"the same sequences make other documents ({counts})."
         if new.is_multimodal != old.is_multimodal or _first_difference(new.modes(), old.modes()) is not None:
             return "the same sequences have other modes."
-        return (
-            f"the same tokens are stored as {new.dtype}, and as {old.dtype} before." if new.dtype != old.dtype else None
-        )
+        retyped = f"the same tokens are stored as {new.dtype}, and as {old.dtype} before."
+        return retyped if new.dtype != old.dtype else None
 
 
 def differences(new: list[str], old: list[str], decode: Decode | None) -> Iterator[str]:

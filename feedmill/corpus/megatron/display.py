@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
+from feedmill.core.report.summaries import count
 from feedmill.core.settings import Model
-from feedmill.corpus.megatron.keys import IGNORED
+from feedmill.corpus.megatron.names import IGNORED
 
 Decode = Callable[[list[int]], str]
 
@@ -24,6 +25,16 @@ class Shown(Model):
     text: str
     runs: list[Run]
     is_cut: bool
+
+    def lines(self, title: str) -> list[str]:
+        """With the trained tokens in brackets."""
+        trained = "" if self.trained_tokens is None else f", {self.trained_tokens:,} ⟦trained⟧"
+        marked = (
+            f"⟦{run.text}{f' → {run.label}' * (run.label is not None)}⟧" if run.is_trained else run.text
+            for run in self.runs
+        )
+        text = "".join(marked) + " ..." * self.is_cut
+        return [f"  {title}: {count(self.tokens, 'token')}{trained}", "  | " + text.replace("\n", "\n  | ")]
 
 
 def as_numbers(ids: list[int]) -> str:

@@ -1,7 +1,7 @@
 """Trainers cache their sample indices by a dataset's path, and would use them on other content without a word."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
@@ -15,14 +15,13 @@ from feedmill.core.report.summaries import name_some
 SHARED_CACHE_FOLDERS = ("index-cache", "cache")
 
 
-def _changed_datasets(output: Output, files: list[OutputFile]) -> list[str]:
+def _changed_datasets(output: Output, files: Iterable[OutputFile]) -> list[str]:
     before = {file.path: file for file in listed_files(output)}
     # A part lies in a folder, and its name changes with its content.
     datasets = (file for file in files if file.path.endswith((".bin", ".idx")) and "/" not in file.path)
     changed = (file for file in datasets if before.get(file.path) != file)
-    return sorted(
-        {file.path.rpartition(".")[0] for file in changed if file.path in before or file.problem(output.folder)}
-    )
+    paths = (file.path for file in changed if file.path in before or file.problem(output.folder))
+    return sorted({path.rpartition(".")[0] for path in paths})
 
 
 def _caches_of(output: Output, datasets: list[str]) -> Iterator[str]:
@@ -40,7 +39,7 @@ def _caches_of(output: Output, datasets: list[str]) -> Iterator[str]:
                 yield f"{described[1]}*"
 
 
-def check_replacing(output: Output, files: list[OutputFile]) -> list[str]:
+def check_replacing(output: Output, files: Iterable[OutputFile]) -> list[str]:
     """Refuses to change a dataset beside its caches. Gives a warning of those that may lie out of our sight."""
     if not (changed := _changed_datasets(output, files)):
         return []

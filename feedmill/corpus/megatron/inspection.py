@@ -1,59 +1,40 @@
 """Looking into datasets, ours or anyone's."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import zip_longest
 
 import numpy as np
 
 from feedmill.core import storage
-from feedmill.core.publish.outputs import Output
-from feedmill.core.report.manifest import Report
-from feedmill.core.settings import JobConfig
+from feedmill.core.report.summaries import count
 from feedmill.corpus.megatron.display import Decode, Shown, as_numbers, show
 from feedmill.corpus.megatron.indexed import DamagedDatasetError, DatasetSummary, Index, length_histogram, open_index
-from feedmill.corpus.megatron.keys import SUFFIXES
-from feedmill.corpus.tokenizer.description import with_new_tokens
-from feedmill.corpus.tokenizer.files import absolute_if_path
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-SAMPLE_TOKENS = 200
+SAMPLE_TOKENS, BAR_WIDTH = 200, 40
 # Enough to get past a long prompt to what is trained.
 LABELLED_SAMPLE_TOKENS = 4096
 
 
-class Inspection(DatasetSummary):
+class DatasetInspection(DatasetSummary):
     empty_documents: int
     lengths: dict[str, float]
     """Of sequences, in tokens."""
     samples: list[Shown]
 
-
-def load_decoder(name: str, added_tokens: Iterable[str] = ()) -> Decode:
-    from feedmill.corpus.tokenizer.engines import load_engines, with_tokens
-    from feedmill.corpus.tokenizer.resolve import resolve
-
-    tokenizer = with_tokens(resolve(absolute_if_path(name), work_folder=None), list(added_tokens), [])
-    return load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files).reference.decode
-
-
-def stored_decoder(output: Output, manifest: Report) -> Decode | None:
-    """Of the work folder's copy, which is the very tokenizer that the run used, and needs no hub."""
-    from tokenizers import Tokenizer
-
-    from feedmill.corpus.tokenizer.resolve import stored_pipelines
-
-    used, config = manifest.model_dump(include={"tokenizer"})["tokenizer"], manifest.config
-    own = Output.at_prefix(output.prefix, JobConfig(work_dir=config.get("work_dir"), work_name=config.get("work_name")))
-    if storage.is_local(output.folder) and not storage.is_local(own.work_folder):
-        return None  # a look at local files must not wait for a server
-    added = used.get("added_tokens", {})
-    for fingerprint, pipeline in stored_pipelines(own.work_folder):
-        if used["fingerprint"] == with_new_tokens(fingerprint, added):
-            (tokenizer := Tokenizer.from_buffer(pipeline)).add_special_tokens(list(added))
-            return partial(tokenizer.decode, skip_special_tokens=False)
-    return None
+    def lines(self, is_brief: bool) -> Iterator[str]:
+        yield self.name
+        yield (
+            f"  {count(self.documents, 'document')} ({self.empty_documents:,} empty), "
+            f"{count(self.sequences, 'sequence')}, {count(self.tokens, 'token')}, {self.dtype}"
+        )
+        if not is_brief:
+            yield "  sequence lengths: " + ", ".join(f"{name} {value:,.12g}" for name, value in self.lengths.items())
+            for span, number in self.histogram.items():
+                yield f"  {span:>17} {number:>12,} {'#' * -(-BAR_WIDTH * number // max(self.histogram.values()))}"
+            for position, sample in enumerate(self.samples):
+                yield from sample.lines(f"sequence {position}")
 
 
 def _count_lengths(index: Index) -> Counter[int]:
@@ -89,24 +70,26 @@ def _count_empty_documents(index: Index) -> int:
     return empty
 
 
-def _first_sequences(prefix: str, count: int) -> list[list[int]]:
+def _first_sequences(prefix: str, samples: int) -> list[list[int]]:
     with open_index(prefix) as index, storage.open_file(f"{prefix}.bin") as data:
-        return [index.read_sequence(data, position).tolist() for position in range(min(count, index.sequence_count))]
+        return [index.read_sequence(data, position).tolist() for position in range(min(samples, index.sequence_count))]
 
 
-def _show_samples(prefix: str, count: int, decode: Decode | None, labels_prefix: str | None) -> Iterator[Shown]:
-    all_labels = _first_sequences(labels_prefix, count) if labels_prefix else []
-    for ids, labels in zip_longest(_first_sequences(prefix, count), all_labels):
+def _show_samples(prefix: str, samples: int, decode: Decode | None, labels_prefix: str | None) -> Iterator[Shown]:
+    all_labels = _first_sequences(labels_prefix, samples) if labels_prefix else []
+    for ids, labels in zip_longest(_first_sequences(prefix, samples), all_labels):
         is_text = decode and all(isinstance(token, int) and token >= 0 for token in ids)
         most = LABELLED_SAMPLE_TOKENS if labels else SAMPLE_TOKENS
         yield show(storage.name(prefix), ids, labels, decode if decode and is_text else as_numbers, most)
 
 
-def inspect_dataset(prefix: str, samples: int, decode: Decode | None, labels_prefix: str | None = None) -> Inspection:
+def inspect_dataset(
+    prefix: str, samples: int, decode: Decode | None, labels_prefix: str | None = None
+) -> DatasetInspection:
     with open_index(prefix) as index:
         tokens = index.check(f"{prefix}.bin")
         counts = _count_lengths(index)
-        return Inspection(
+        return DatasetInspection(
             name=prefix,
             dtype=index.dtype.name,
             documents=index.document_count,
@@ -126,12 +109,3 @@ def dataset_problem(prefix: str) -> str | None:
     except DamagedDatasetError as error:
         return str(error)
     return None
-
-
-def blend_problems(output: Output, manifest: Report) -> Iterator[str]:
-    """A blend's paths are absolute. After a copy or a move they name other files than those beside it, or none."""
-    if not getattr(manifest, "sources", None) or storage.real(manifest.folder) == storage.real(output.folder):
-        return
-    for file in (file for file in manifest.outputs if file.path.endswith(SUFFIXES)):
-        if problem := file.problem(manifest.folder):
-            yield f"The blend in {output.folder} sends a trainer to its old folder. {problem} Run its job again."

@@ -33,9 +33,7 @@ class PackingReport(Model):
 def _pack_group(lengths: Integers, room: int) -> Iterator[list[int]]:
     """Each pack takes, again and again, the longest sample that fits; among equals, the latest."""
     order = np.argsort(lengths, kind="stable")
-    values, firsts, counts = (
-        part.tolist() for part in np.unique(lengths[order], return_index=True, return_counts=True)
-    )
+    values, firsts, counts = map(np.ndarray.tolist, np.unique(lengths[order], return_index=True, return_counts=True))
     # For each length that is left, the part of `order` that is not yet packed.
     unpacked = {length: [first, first + count] for length, first, count in zip(values, firsts, counts, strict=True)}
     while values:

@@ -5,30 +5,24 @@ from collections import Counter
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError
-from feedmill.core.publish.outputs import Output, outputs_near
+from feedmill.core.publish.outputs import Output
 from feedmill.core.publish.ownership import listed_files
-from feedmill.core.reading.listing import files_below, glob, is_hidden
+from feedmill.core.reading.listing import files_below
 from feedmill.core.report.summaries import name_some
 from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.handlers.splitting import VALID
-from feedmill.corpus.megatron.keys import PART_HASH_LETTERS, PART_NAME, SUFFIXES, parse_dataset
+from feedmill.corpus.megatron.names import (
+    PART_HASH_LETTERS,
+    PART_NAME,
+    PER_SPLIT_SUFFIX,
+    SUFFIXES,
+    DatasetsOutput,
+    find_datasets,
+    parse_dataset,
+)
 from feedmill.corpus.merging.lineage import Lineage, merged_datasets, real_prefix
-from feedmill.corpus.mixes.blend import PER_SPLIT_SUFFIX, datasets_in
+from feedmill.corpus.mixes.blend import datasets_in
 from feedmill.corpus.report import Ingredient
-
-
-def find_datasets(location: str) -> list[str]:
-    """The prefixes of the datasets that a prefix, file, folder or pattern means, sorted by code point."""
-    files = storage.stat_many(location + suffix for suffix in ("", *SUFFIXES)).values()
-    uris = [file.uri for file in files if file.uri.endswith(SUFFIXES)]
-    if not uris:
-        listed = storage.list_folder(location).files or [
-            *glob(location),
-            *glob(f"{location}.idx"),
-            *glob(f"{location}.bin"),
-        ]
-        uris = [file.uri for file in listed if file.uri.endswith(SUFFIXES) and not is_hidden(file.uri)]
-    return sorted({uri.rpartition(".")[0] for uri in uris})
 
 
 def _listed(output: Output) -> set[str]:
@@ -37,7 +31,7 @@ def _listed(output: Output) -> set[str]:
 
 
 def _without_old_parts(found: list[str]) -> list[str]:
-    near = outputs_near([f"{real_prefix(prefix)}.idx" for prefix in found])
+    near = DatasetsOutput.near([f"{real_prefix(prefix)}.idx" for prefix in found])
     retired = {each for output in near for each in getattr(output.read_manifest(), "retired_parts", [])}
     parts = {prefix for prefix in found if re.fullmatch(PART_NAME, prefix)}
     listed = set().union(*map(_listed, near))
@@ -58,7 +52,7 @@ def _without_old_parts(found: list[str]) -> list[str]:
 def _refuse_both_sides(members: list[str], named: set[str]) -> None:
     """Unless the validation datasets are named one by one."""
     members, named = list(map(real_prefix, members)), set(map(real_prefix, named))
-    for output in outputs_near([f"{prefix}.idx" for prefix in members]):
+    for output in DatasetsOutput.near([f"{prefix}.idx" for prefix in members]):
         if (manifest := output.read_manifest()) and getattr(manifest, "sources", None):
             pattern = re.compile(rf"[/_]{VALID}_{re.escape(manifest.config['json_keys'][0])}_[^_/]+$")
             own = _listed(output).intersection(members)

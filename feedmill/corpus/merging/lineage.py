@@ -11,7 +11,7 @@ from feedmill.core import storage
 from feedmill.core.hashing import hash_blocks
 from feedmill.core.publish.outputs import Output, outputs_in
 from feedmill.core.report.manifest import DamagedRecordError
-from feedmill.corpus.megatron.keys import SUFFIXES, parse_dataset
+from feedmill.corpus.megatron.names import SUFFIXES, parse_dataset
 from feedmill.corpus.report import Ingredient, MergeReport
 
 
@@ -90,9 +90,8 @@ class Lineage:
         """A copy is known by its content. So is the only input of a merge, which is no merge for that."""
         if named := self._by_place.get(real_prefix(prefix)):
             return [named]
-        alike = (
-            merge for merge in self._by_size[self._sizes.get(prefix)] if self.has_content_of(prefix, merge.dataset)
-        )
+        as_large = self._by_size[self._sizes.get(prefix)]
+        alike = (merge for merge in as_large if self.has_content_of(prefix, merge.dataset))
         return [merge for merge in alike if not any(real_prefix(prefix) in places for places in merge.places)]
 
     def ingredients_of(self, prefix: str) -> list[Ingredient]:

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from feedmill.core import progress, storage
 from feedmill.core.errors import InputError, NotReadyError
-from feedmill.core.hashing import hash_blocks, key_of
-from feedmill.core.publish.outputs import outputs_near, report_basics
-from feedmill.core.publish.publisher import Publisher
-from feedmill.core.publish.swapping import Staging
+from feedmill.core.hashing import key_of
+from feedmill.core.publish.publisher import Fields, Publisher
+from feedmill.core.publish.staging import Staging
 from feedmill.core.reading.listing import left_unchanged
 from feedmill.core.report.manifest import Counts, InputFile, OutputFile, Rows, SubsetCounts, add_counts
 from feedmill.core.storage import FileInfo
+from feedmill.core.work.units import Explained
 from feedmill.corpus.config import MergeConfig
 from feedmill.corpus.megatron.index_caches import check_replacing
 from feedmill.corpus.megatron.indexed import DatasetSummary, IndexBuilder, counts_in_files, counts_of, open_index
-from feedmill.corpus.megatron.keys import SUFFIXES
+from feedmill.corpus.megatron.names import SUFFIXES, DatasetsOutput
 from feedmill.corpus.merging.inputs import group_inputs
 from feedmill.corpus.report import Ingredient, MergeReport
 
@@ -36,8 +36,7 @@ class MergePlan:
     key: str
     warnings: list[str]
 
-    def explain(self) -> Iterator[tuple[str, int, str | None]]:
-        """Each input with its size, and the reason why a run would copy it, or None."""
+    def explain(self) -> Iterator[Explained]:
         output = self.config.target
         manifest = None if self.config.force else output.read_manifest()
         if manifest is None or manifest.key != self.key:
@@ -70,7 +69,7 @@ def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[
     sizes = {storage.real(file.uri): file.size_bytes for file in files}
     by_fingerprint: dict[str, tuple[str, str]] = {}
     known: dict[str, OutputFile] = {}
-    for output in outputs_near(sizes):
+    for output in DatasetsOutput.near(sizes):
         if storage.stat(output.journal_uri):
             raise NotReadyError(f"{output.prefix} is only half published. Run its job again, then merge.")
         outputs = manifest.outputs if (manifest := output.read_manifest()) else []
@@ -113,13 +112,7 @@ def _checked_data(members: list[str], listed: dict[str, OutputFile], digests: di
 def _join(plan: MergePlan, name: str, staging: Staging, digests: dict[str, str]) -> DatasetSummary:
     members, files, path = plan.groups[name], {file.uri: file for file in plan.files}, f"{name}.bin"
     sources, blocks = [files[f"{prefix}.bin"] for prefix in members], _checked_data(members, plan.listed, digests)
-    if storage.is_worth_joining(plan.config.target.uri(path), sources):
-        size_bytes, sha256 = sum(file.size_bytes for file in sources), hash_blocks(blocks, hashlib.sha256())
-        staging.join(OutputFile(path=path, size_bytes=size_bytes, sha256=sha256), sources)
-    else:
-        with staging.create(path) as data:
-            for block in blocks:
-                data.write(block)
+    staging.join(path, sources, blocks)
     with open_index(members[0]) as first, IndexBuilder(first.dtype) as builder:
         for prefix in members:
             with open_index(prefix) as index:
@@ -129,38 +122,29 @@ def _join(plan: MergePlan, name: str, staging: Staging, digests: dict[str, str])
         return builder.summary(name)
 
 
-def publish_merge(plan: MergePlan, publisher: Publisher) -> tuple[MergeReport, bool]:
-    """The report, and whether the published files were already the right ones."""
+def publish_merge(plan: MergePlan, publisher: Publisher) -> MergeReport:
     total = sum(map(len, plan.groups.values()))
 
-    def write(staging: Staging) -> MergeReport:
+    def write(staging: Staging) -> Fields:
         progress.begin("Merging", sum(file.size_bytes for file in plan.files))
         digests: dict[str, str] = {}
         with left_unchanged(plan.files):
             datasets = [_join(plan, name, staging, digests) for name in plan.groups]
-        files = {file.path: file for file in staging.outputs}
-        staging.counts |= {f"{each.name}.idx": counts_of(each.name, counts_in_files(each, files)) for each in datasets}
-        documents = sum(dataset.documents for dataset in datasets)
-        if not documents:
+        staging.owed = plan.owed
+        for each in datasets:
+            staging.counts[f"{each.name}.idx"] = counts_of(each.name, counts_in_files(each, staging.files))
+        if not (documents := sum(dataset.documents for dataset in datasets)):
             raise InputError(f"{plan.config.input[0]}: the datasets hold no document. Check input.")
-        return MergeReport(
-            **report_basics("merge", plan.config),
-            outputs=staging.outputs,
-            subsets=SubsetCounts(total=total, reused=0),
-            rows=Rows(read=documents, written=documents),
-            warnings=plan.warnings + check_replacing(publisher.output, staging.outputs),
-            key=plan.key,
-            inputs=[
-                InputFile(path=file.uri, size_bytes=file.size_bytes, fingerprint=digests[file.uri])
-                for file in plan.files
-            ],
-            datasets=datasets,
-            groups=plan.groups,
-            inherited=plan.inherited,
-            tokenizer=plan.tokenizer,
-        )
+        return {
+            "subsets": SubsetCounts(total=total, reused=0),
+            "rows": Rows(read=documents, written=documents),
+            "warnings": plan.warnings + check_replacing(publisher.output, staging.files.values()),
+            "inputs": [InputFile(path=f.uri, size_bytes=f.size_bytes, fingerprint=digests[f.uri]) for f in plan.files],
+            "datasets": datasets,
+            "groups": plan.groups,
+            "inherited": plan.inherited,
+            "tokenizer": plan.tokenizer,
+        }
 
-    if not plan.config.force and (kept := publisher.unchanged(plan.key, MergeReport)):
-        changes = {"subsets": SubsetCounts(total=total, reused=total), "warnings": plan.warnings}
-        return kept.model_copy(update=changes), True
-    return publisher.publish(write, plan.owed), False
+    known = {"key": plan.key, "subsets": SubsetCounts(total=total, reused=total), "warnings": plan.warnings}
+    return publisher.publish(MergeReport, plan.config, known, write)

@@ -11,8 +11,8 @@ from feedmill.core.settings import Model
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.splitting import SPLITS, TRAIN, VALID
 from feedmill.corpus.megatron.indexed import DatasetSummary
+from feedmill.corpus.megatron.names import DATA_PATH_SUFFIX, PER_SPLIT_SUFFIX
 
-PER_SPLIT_SUFFIX, DATA_PATH_SUFFIX = ".blend.json", ".blend.txt"
 MOST_DATASETS = 32_766
 """Megatron numbers a blend's datasets in 16 bits."""
 

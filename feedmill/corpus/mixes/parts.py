@@ -10,20 +10,21 @@ import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-from feedmill.core import progress, storage
+from feedmill.core import storage
 from feedmill.core.hashing import key_of
 from feedmill.core.reading.cutting import Subset
 from feedmill.core.report.manifest import OutputFile
 from feedmill.core.settings import Model
 from feedmill.core.storage.checked_json import read_checked, write_checked
-from feedmill.core.work.receipts import Receipt, Stage, Tally
-from feedmill.core.work.subsets import Done, Plan, complete_subset, find_done
+from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
+from feedmill.core.work.subsets import DoneSubset, SubsetPlan, SubsetUnit
+from feedmill.core.work.units import Done, Unit, build, find_done
 from feedmill.corpus.build import DatasetWriter, SubsetTokenizer
 from feedmill.corpus.megatron.indexed import DatasetSummary, IndexBuilder
-from feedmill.corpus.megatron.keys import PART_HASH_LETTERS
+from feedmill.corpus.megatron.names import PART_HASH_LETTERS
 
 FACTS_ROLE = "facts"
 
@@ -36,19 +37,6 @@ class PartFacts(Model):
 
 
 @dataclass(frozen=True)
-class DonePart:
-    source: str
-    subsets: list[Done]
-    facts: PartFacts
-    receipt: Receipt
-    reused: bool
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(item.subset.size_bytes for item in self.subsets)
-
-
-@dataclass(frozen=True)
 class Part:
     source: str
     subsets: list[Subset]
@@ -57,33 +45,43 @@ class Part:
     places: list[str]
 
 
-@dataclass(frozen=True)
-class PartMaker:
-    """All that a worker needs beside the part."""
-
+@dataclass
+class PartUnit(Unit):
     stage: Stage
-    build: SubsetTokenizer
+    tokenizer: SubsetTokenizer
     folder: str
-    may_reuse: bool
+    part: Part
+    subsets: list[DoneSubset] = field(init=False)
+    facts: PartFacts = field(init=False)
+    """Both are known once it is found or built."""
+    reports_progress = True
 
-    def _key(self, part: Part, done: list[Done]) -> str:
-        return self.stage.key(part.source, [item.receipt.key for item in done])
+    @property
+    def name(self) -> str:
+        return f"the part from {self.part.subsets[0].name}"
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(subset.size_bytes for subset in self.part.subsets)
+
+    def key(self) -> str:
+        return self.stage.key(self.part.source, [item.receipt.key for item in self.subsets])
 
     def _is_intact(self, file: OutputFile, version: str) -> bool:
         info = storage.stat(storage.join(self.folder, file.path))
         return info is not None and (info.version == version or not file.problem(self.folder))
 
-    def find_done(self, part: Part) -> DonePart | None:
-        done = []
-        for subset in part.subsets:
-            if not (self.may_reuse and (item := find_done(self.stage, subset))):
+    def find(self) -> Receipt | None:
+        """It stops at the first subset that is not done, so that new input is not read twice."""
+        self.subsets = []
+        for subset in self.part.subsets:
+            if not (item := find_done(SubsetUnit(self.stage, subset, self.tokenizer))):
                 return None
-            done.append(item)
-        if not (receipt := self.stage.find(self._key(part, done))):
+            self.subsets.append(item)
+        if not (receipt := super().find()):
             return None
-        facts = PartFacts.model_validate_json(self.stage.read_bytes(receipt, FACTS_ROLE))
-        is_intact = all(map(self._is_intact, facts.files, facts.versions))
-        return DonePart(part.source, done, facts, receipt, reused=True) if is_intact else None
+        self.facts = PartFacts.model_validate_json(self.stage.read_bytes(receipt, FACTS_ROLE))
+        return receipt if all(map(self._is_intact, self.facts.files, self.facts.versions)) else None
 
     def _unnamed_file(self, stack: ExitStack) -> storage.Writer:
         uri = storage.join(self.folder, f"{uuid.uuid4().hex}.part")
@@ -97,30 +95,30 @@ class PartMaker:
             storage.move(writer.uri, storage.join(self.folder, path))
             yield OutputFile(path=path, size_bytes=writer.size_bytes, sha256=writer.digest)
 
-    def complete(self, part: Part) -> DonePart:
-        if found := self.find_done(part):
-            progress.advance(found.size_bytes)
-            return found
-        handler, datasets, files = self.build.handler, {}, list[OutputFile]()
+    def build(self, files: WorkFiles) -> Tally:
+        handler, datasets, named = self.tokenizer.handler, {}, list[OutputFile]()
         with ExitStack() as stack:
             writers = {
                 name: DatasetWriter(self._unnamed_file(stack), stack.enter_context(IndexBuilder(handler.dtype)))
                 for name in handler.datasets
             }
-            build = partial(self.build.tokenize_into, writers)
-            done = [complete_subset(self.stage, subset, build, may_reuse=False) for subset in part.subsets]
+            parse = partial(self.tokenizer.tokenize_into, writers)
+            self.subsets = [build(SubsetUnit(self.stage, subset, parse)) for subset in self.part.subsets]
+            for item in self.subsets:
+                item.unit.parse = self.tokenizer  # open files cannot travel back from a worker
             for name, writer in writers.items():
-                if writer.data.size_bytes:
+                if has_tokens := writer.data.size_bytes:
                     writer.index.write_to(index := self._unnamed_file(stack))
-                    files += self._name("_".join(filter(None, [part.source, name])), writer.data, index)
-                datasets[name] = writer.index.summary(
-                    files[-1].path.removesuffix(".idx") if writer.data.size_bytes else ""
-                )
-        infos = (storage.stat(storage.join(self.folder, file.path)) for file in files)
-        facts = PartFacts(datasets=datasets, files=files, versions=[info.version if info else "" for info in infos])
-        with self.stage.writing() as work:
-            work.put(FACTS_ROLE, facts.model_dump_json().encode())
-        return DonePart(part.source, done, facts, self.stage.save(self._key(part, done), work, Tally()), reused=False)
+                    named += self._name("_".join(filter(None, [self.part.source, name])), writer.data, index)
+                datasets[name] = writer.index.summary(named[-1].path.removesuffix(".idx") if has_tokens else "")
+        infos = storage.stat_many(uris := [storage.join(self.folder, file.path) for file in named])
+        versions = [infos[uri].version if uri in infos else "" for uri in uris]
+        self.facts = PartFacts(datasets=datasets, files=named, versions=versions)
+        files.put(FACTS_ROLE, self.facts.model_dump_json().encode())
+        return Tally()
+
+
+DonePart = Done[PartUnit]
 
 
 class _Packing(Model):
@@ -160,7 +158,7 @@ def _recognize(subsets: dict[str, Subset], stored: _Packing, source: str) -> dic
     return found | {place: place for place in (earlier.keys() & subsets) - found.keys() - set(found.values())}
 
 
-def pack_parts(plan: Plan, sources: dict[str, slice], part_bytes: int, force: bool) -> list[Part]:
+def pack_parts(plan: SubsetPlan, sources: dict[str, slice], part_bytes: int, force: bool) -> list[Part]:
     """Subsets that were in one part stay together, in the same order. The others fill new parts."""
     stored = None if force else read_checked(_packing_uri(plan.stage), _Packing)
     stored = stored if stored and stored.part_bytes == part_bytes else _Packing(part_bytes=part_bytes, parts=[])

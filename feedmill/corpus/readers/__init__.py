@@ -5,32 +5,17 @@ import re
 from contextlib import suppress
 
 from feedmill.core.errors import InputError
+from feedmill.core.reading import cutting
 from feedmill.core.reading.compressions import compression_of, extension_of, refuse_archive
-from feedmill.core.reading.csv_files import QuoteTracker, cut_csv
-from feedmill.core.reading.cutting import (
-    Subset,
-    SubsetReader,
-    cut_lines,
-    cut_parquet,
-    is_parquet,
-    read_head,
-    whole_file,
-)
+from feedmill.core.reading.csv_files import Dialect, cut_csv
+from feedmill.core.reading.cutting import Subset, SubsetReader, read_head
+from feedmill.core.reading.reasons import NOT_UTF8
 from feedmill.core.storage import FileInfo
-from feedmill.core.work.rejects import NOT_UTF8
 from feedmill.corpus.readers import json_rows, table_rows
 from feedmill.corpus.readers.rows import Fields, RowReader
 
-FORMATS = {
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "parquet": "parquet",
-    "arrow": "arrow",
-    "json": "jsonl",
-    "csv": "csv",
-    "tsv": "csv",
-    "txt": "text",
-}
+FORMATS = {"jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "arrow": "arrow", "json": "jsonl"}
+FORMATS |= {"csv": "csv", "tsv": "csv", "txt": "text"}
 _ARRAY_START = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*[]{]")
 
 
@@ -56,25 +41,21 @@ def cut_file(
             "For another name, set input_format."
         )
     if kind == "parquet":
-        if compression_of(file.uri) and not is_parquet(file.uri):
+        if compression_of(file.uri) and not cutting.is_parquet(file.uri):
             raise InputError(f"{file.uri}: Parquet is compressed inside, not as a whole. Decompress or rename it.")
-        return cut_parquet(file, subset_bytes, {"format": kind, "unit": "row"})
+        return cutting.cut_parquet(file, subset_bytes, {"format": kind, "unit": "row"})
     if kind == "arrow":
-        return whole_file(file, {"format": kind, "unit": "row"})
+        return cutting.whole_file(file, {"format": kind, "unit": "row"})
     if kind in ("csv", "tsv"):
-        layout = table_rows.find_csv_header(file.uri, fields)
-        # Tab-separated files are written both with and without quoting.
-        quotes = "text" if kind == "tsv" else "unsure" if layout["delimiter"] == "\t" and stated == "auto" else "quote"
-        tracker = QuoteTracker(layout["delimiter"], layout["has_blanks"]) if kind == "csv" else None
-        return cut_csv(file, subset_bytes, {"format": "csv", "quotes": quotes} | layout, tracker)
+        layout = table_rows.csv_layout(file.uri, fields, stated)
+        return cut_csv(file, subset_bytes, layout, Dialect(**layout["dialect"]).track_quotes())
+    is_trusted = trusts_names and extension_of(file.uri) in ("jsonl", "ndjson")
     if kind == "text":
         _check_text(file.uri, stated)
         fields.columns_of(file.uri, ["text"])
-    elif not (trusts_names and extension_of(file.uri) in ("jsonl", "ndjson")) and _ARRAY_START.match(
-        read_head(file.uri)
-    ):
-        return whole_file(file, {"format": "json_array", "unit": "record"})
-    return cut_lines(file, subset_bytes, {"format": kind})
+    elif not is_trusted and _ARRAY_START.match(read_head(file.uri)):
+        return cutting.whole_file(file, {"format": "json_array", "unit": "record"})
+    return cutting.cut_lines(file, subset_bytes, {"format": kind})
 
 
 def read_rows(reader: SubsetReader, fields: Fields) -> RowReader:

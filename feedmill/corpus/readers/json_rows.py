@@ -9,7 +9,7 @@ import orjson
 
 from feedmill.core import limits
 from feedmill.core.errors import InputError
-from feedmill.core.work.rejects import MALFORMED, NOT_UTF8, Reject
+from feedmill.core.reading.reasons import MALFORMED, NOT_UTF8, Reject
 from feedmill.corpus.readers.rows import Fields, Record, RowReader
 
 ARRAY_CHUNK_CHARACTERS = 2**20

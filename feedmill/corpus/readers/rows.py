@@ -7,8 +7,8 @@ from typing import Any
 
 from feedmill.core.errors import InputError
 from feedmill.core.limits import MOST_NESTING, is_nested_too_deeply
+from feedmill.core.reading.reasons import MALFORMED, NOT_UTF8, Reject
 from feedmill.core.report.summaries import name_some
-from feedmill.core.work.rejects import MALFORMED, NOT_UTF8, Reject
 
 Record = dict[str, Any]
 Row = tuple[int, Record | Reject, int]

@@ -1,23 +1,15 @@
 """CSV, Parquet, Arrow and text files. Cells stay as they are written: no type or null word is guessed."""
 
-import csv
 import io
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from feedmill.core import progress, storage
-from feedmill.core.errors import InputError
 from feedmill.core.reading.compressions import compression_of
-from feedmill.core.reading.csv_files import (
-    DELIMITERS,
-    could_be_several_rows,
-    read_start,
-    refuse_late_header,
-    split_delimiter_line,
-)
-from feedmill.core.reading.cutting import Subset, SubsetReader, line_in_file, unreadable_as
-from feedmill.core.work.rejects import EMPTY_ROW, MALFORMED, NOT_UTF8, Reject
-from feedmill.corpus.readers.rows import Fields, Record, RowReader
+from feedmill.core.reading.csv_files import find_dialect, parse_rows, refuse_late_header
+from feedmill.core.reading.cutting import Subset, SubsetReader, unreadable_as
+from feedmill.core.reading.reasons import EMPTY_ROW, NOT_UTF8, Reject
+from feedmill.corpus.readers.rows import Fields, RowReader
 
 ARROW_FILE_MAGIC = b"ARROW1"
 BATCH_ROWS = 256
@@ -35,69 +27,35 @@ def read_text(stream: BinaryIO, is_file_start: bool) -> RowReader:
     return number
 
 
-def _csv_reader(stream: BinaryIO, subset: Subset) -> Any:
-    text = io.TextIOWrapper(stream, "utf-8" if subset.start else "utf-8-sig", "surrogateescape", newline="")
-    quoting: Any = csv.QUOTE_NONE if subset.layout["quotes"] == "text" else csv.QUOTE_MINIMAL
-    dialect = {"delimiter": subset.layout["delimiter"], "skipinitialspace": subset.layout["has_blanks"]}
-    return csv.reader(text, quoting=quoting, strict=True, **dialect)
-
-
-def find_csv_header(uri: str, fields: Fields) -> dict[str, Any]:
-    """The delimiter is the one under which the header has the most of our fields. Their case may differ."""
-    (told, text), ours = (
-        split_delimiter_line(read_start(uri)),
-        {n.casefold(): n for n in (*fields.watched, *fields.names)},
-    )
-    rows = {each: csv.reader(io.StringIO(text, newline=""), delimiter=each) for each in told or DELIMITERS}
-    cells = {each: next(filter(None, rows[each]), []) for each in rows}
-    found = {each: {name.strip(' "').casefold() for name in cells[each]} & ours.keys() for each in rows}
-    usual = "\t" if ".tsv" in storage.name(uri).lower() else ","
-    delimiter = max(rows, key=lambda each: (len(found[each]), each == usual))
+def csv_layout(uri: str, fields: Fields, stated: str) -> dict[str, Any]:
+    """`stated` is the user's `input_format`. The header's names may differ from ours in case."""
+    ours = {name.casefold(): name for name in (*fields.watched, *fields.names)}
+    dialect, (cells, *_) = find_dialect(uri, ours)
     # A blank after each of the header's delimiters is part of them, and so of no text.
-    has_blanks = len(cells[delimiter]) > 1 and all(name.startswith(" ") for name in cells[delimiter][1:])
-    header = [name.strip().strip('"') if has_blanks else name.strip() for name in cells[delimiter]]
+    has_blanks = len(cells) > 1 and all(name.startswith(" ") for name in cells[1:])
+    header = [name.strip().strip('"') if has_blanks else name.strip() for name in cells]
     header = [own if (own := ours.get(name.casefold(), name)) not in header else name for name in header]
     if header:
-        if not found[delimiter]:
+        if set(ours.values()).isdisjoint(header):
             refuse_late_header(uri, list(fields.required) or fields.names[:1])
         fields.columns_of(uri, header)
-    return {"header": header, "delimiter": delimiter, "has_blanks": has_blanks, "head_rows": 1 + bool(told)}
+    changes = {"skips_blanks": has_blanks, "quoting": None if stated == "auto" else stated == "csv"}
+    return {"format": "csv", "header": header, "dialect": dialect.model_dump() | changes}
 
 
 def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
-    header = subset.layout["header"]
-    reader = _csv_reader(stream, subset)
-    is_unsure = subset.layout["quotes"] == "unsure"
-    line, head_rows = 1, 0 if subset.start else subset.layout["head_rows"]
-    try:
-        for cells in reader:
-            if len(cells) == 1 < len(header) and not cells[0].strip():
-                cells = []
-            if cells and not head_rows:
-                record: Record | Reject
-                if is_unsure and could_be_several_rows(cells):
-                    raise InputError(
-                        f"{subset.file.uri}, line {line_in_file(subset, line)}: this may be one quoted row, "
-                        "or several with quotes in their text. Set input_format: csv means the first, tsv the second."
-                    )
-                if len(cells) > 1 and not any(cells):  # as spreadsheets leave them below a table
-                    record = EMPTY_ROW
-                elif len(cells) == len(header):
-                    values = [cell or None for cell in cells] if fields.as_written else cells
-                    record = fields.check(dict(zip(header, values, strict=True)))
-                else:
-                    detail = f"{len(cells)} cells, but the header has {len(header)}"
-                    record = Reject(MALFORMED, detail, "Put cells that hold the delimiter in double quotes")
-                yield line, record, sum(map(len, cells))
-            line, head_rows = reader.line_num + 1, max(0, head_rows - bool(cells))
-    except csv.Error as error:
-        raise InputError(
-            f"{subset.file.uri}, line {line_in_file(subset, line)}: broken quoting ({error}). "
-            "Close each quoted cell, and double the quotes inside it."
-            + " If quotes are only text here, set input_format=tsv."
-            * is_unsure
-        ) from None
-    return int(reader.line_num)
+    text = io.TextIOWrapper(stream, "utf-8" if subset.start else "utf-8-sig", "surrogateescape", newline="")
+    header, hint = subset.layout["header"], "set input_format: csv has quoting, and tsv has none"
+    head_rows = 0 if subset.start else 1 + subset.layout["dialect"]["has_delimiter_line"]
+    for line, cells in parse_rows(text, subset, len(header), head_rows, hint):
+        if isinstance(cells, Reject):
+            yield line, cells, 0
+        elif cells and len(cells) > 1 and not any(cells):  # as spreadsheets leave them below a table
+            yield line, EMPTY_ROW, 0
+        elif cells:
+            values = [cell or None for cell in cells] if fields.as_written else cells
+            yield line, fields.check(dict(zip(header, values, strict=True))), sum(map(len, cells))
+    return line
 
 
 def _without_nulls(value: Any) -> Any:

@@ -12,16 +12,13 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from feedmill.core.errors import ExitStatus, first_line
-from feedmill.corpus.tokenizer.description import Description
-from feedmill.corpus.tokenizer.files import as_folder
+from feedmill.corpus.tokenizer.description import Described, Description
+from feedmill.corpus.tokenizer.files import as_folder, import_transformers
 from feedmill.corpus.tokenizer.shapes import probe_texts, shape_objection
 
 
 def load_with_transformers(folder: str, trust_remote_code: bool) -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def _watch_opened_files() -> set[str]:
@@ -35,15 +32,10 @@ def _own_files(folder: Path, auto: Any, opened: set[str], trust_remote_code: boo
     """Its folder may hold anything else, such as credentials, which must not be copied to the work folder."""
     ids = [auto(text)["input_ids"] for text in probe_texts([])]
     # Native code opens a vocabulary unseen, but the class then names it.
-    named = {
-        "tokenizer.json",
-        *auto.vocab_files_names.values(),
-        *(Path(str(v)).name for v in auto.init_kwargs.values()),
-    }
-    paths = (
-        path for path in sorted(folder.rglob("*")) if path.is_file() and (str(path) in opened or path.name in named)
-    )
-    contents = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    named = {"tokenizer.json", *auto.vocab_files_names.values()}
+    named |= {Path(str(value)).name for value in auto.init_kwargs.values()}
+    paths = (path for path in sorted(folder.rglob("*")) if str(path) in opened or path.name in named)
+    contents = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
     with as_folder(contents) as copy:
         alone = load_with_transformers(copy, trust_remote_code)
         if [alone(text)["input_ids"] for text in probe_texts([])] != ids:
@@ -158,7 +150,8 @@ def main(folder: str, source: str, trust: str, result_path: str) -> None:
     except Exception as error:  # loading runs other people's parsers and code
         Path(result_path).write_text(first_line(error).replace(folder, "its folder"), "utf-8")
         sys.exit(ExitStatus.REFUSED)
-    Path(result_path).write_text(f"{description.model_dump_json()}\n{pipeline}", "utf-8")
+    described = Described(description=description, pipeline=pipeline.encode())
+    Path(result_path).write_text(described.model_dump_json(), "utf-8")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,12 @@ class Description(Model):
     """If transformers must run it: the files in its folder that belong to it."""
 
 
+class Described(Model):
+    description: Description
+    pipeline: bytes
+    """As JSON, if workers can do without transformers."""
+
+
 class TokenizerSpec(Description):
     name: str
     fingerprint: str

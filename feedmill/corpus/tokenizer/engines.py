@@ -24,12 +24,6 @@ MOST_LOADED = 3
 # The reference holds about 100 bytes a token while it encodes, so it gets a batch in this many parts.
 REFERENCE_PARTS = 4
 
-# We bring our own threads. fastokens' own would split documents, which has given wrong ids before.
-os.environ["FASTOKENS_BPE_THREADS"] = "1"
-os.environ.setdefault("RAYON_NUM_THREADS", "1")
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that torch, which we never need, is missing
-
 
 class Reference(Protocol):
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged: ...
@@ -81,9 +75,8 @@ class TransformersReference:
 
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged:
         with self._lock:
-            return Ragged.from_lists(
-                [self._tokenizer(text, add_special_tokens=with_special)["input_ids"] for text in texts]
-            )
+            encodings = (self._tokenizer(text, add_special_tokens=with_special) for text in texts)
+            return Ragged.from_lists([each["input_ids"] for each in encodings])
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids))
@@ -158,6 +151,10 @@ class Engines:
 
 
 def build_engines(spec: TokenizerSpec, contents: dict[str, bytes], wants_fast: bool) -> Engines:
+    # We bring our own threads. fastokens' own would split documents, which has given wrong ids before.
+    os.environ["FASTOKENS_BPE_THREADS"] = "1"
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if spec.needs_transformers:
         return Engines(TransformersReference(contents, spec))
     pipeline = contents[PIPELINE_FILE].decode()

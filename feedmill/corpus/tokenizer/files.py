@@ -1,14 +1,18 @@
 """Finding a tokenizer's files: in a folder, on S3, or in one revision of a hub repository."""
 
+import functools
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, FeedmillError, NotReadyError, first_line
+from feedmill.core.process import environment_default
 
 # Whatever a tokenizer may load, and none of a model's weights.
 FILE_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "*.codes", "*.vocab", "*.py"]
@@ -85,3 +89,9 @@ def _explain(name: str, error: Exception) -> FeedmillError:
         f"The tokenizer {name} is not a folder, and cannot be fetched ({first_line(error)}). "
         "Try again later, or copy its files to a folder and name that."
     )
+
+
+@functools.cache
+def import_transformers() -> Any:
+    with environment_default("TRANSFORMERS_VERBOSITY", "error"):  # or it warns that torch is missing
+        return importlib.import_module("transformers")

@@ -16,8 +16,9 @@ from feedmill.core.errors import ConfigError, ExitStatus, FeedmillError
 from feedmill.core.hashing import content_hasher, hash_blocks, key_of
 from feedmill.core.reading.listing import files_below
 from feedmill.core.report.manifest import library_versions
+from feedmill.core.storage.checked_json import read_checked, write_checked
 from feedmill.corpus.tokenizer import files
-from feedmill.corpus.tokenizer.description import Description, TokenizerSpec
+from feedmill.corpus.tokenizer.description import Described, TokenizerSpec
 from feedmill.corpus.tokenizer.shapes import installation_objection
 
 DESCRIPTION_VERSION = 3
@@ -61,7 +62,7 @@ def _run_describe(name: str, contents: dict[str, bytes], source: str, trust_remo
     return answer
 
 
-def _describe(name: str, contents: dict[str, bytes], source: str, trust_remote_code: bool) -> bytes:
+def _describe(name: str, contents: dict[str, bytes], source: str, trust_remote_code: bool) -> Described:
     """Kept in the user's cache, since every output that uses this tokenizer would ask the same."""
     versions = library_versions("tokenizers", "transformers")
     key = key_of(DESCRIPTION_VERSION, hash_files(contents), source, trust_remote_code, versions)
@@ -69,13 +70,12 @@ def _describe(name: str, contents: dict[str, bytes], source: str, trust_remote_c
     uri = storage.join(cache, "feedmill", "tokenizers", key)
     with _describing:
         with suppress(FeedmillError):
-            checksum, _, answer = storage.read_bytes(uri).partition(b"\n")
-            if checksum == hash_blocks([answer], content_hasher()).encode():
-                return answer
-        answer = _run_describe(name, contents, source, trust_remote_code)
+            if described := read_checked(uri, Described):
+                return described
+        described = Described.model_validate_json(_run_describe(name, contents, source, trust_remote_code))
         with suppress(FeedmillError):  # a read-only home costs time, no more
-            storage.write_bytes(uri, hash_blocks([answer], content_hasher()).encode() + b"\n" + answer)
-    return answer
+            write_checked(uri, described)
+    return described
 
 
 def resolve(
@@ -88,8 +88,8 @@ def resolve(
 ) -> ResolvedTokenizer:
     """Writes nothing to `work_folder`. `contents` are the tokenizer's files, if the caller has fetched them."""
     contents = contents or files.fetch(name)
-    head, _, pipeline = _describe(name, contents, source, trust_remote_code).partition(b"\n")
-    description = Description.model_validate_json(head)
+    described = _describe(name, contents, source, trust_remote_code)
+    description, pipeline = described.description, described.pipeline
     needed = {PIPELINE_FILE: pipeline} if pipeline else {path: contents[path] for path in description.own_files}
     fingerprint = hash_files(needed)
     folder = storage.join(work_folder, "tokenizer", fingerprint[:32]) if work_folder else ""

@@ -8,6 +8,7 @@ import pytest
 
 from feedmill.checkpoints import publish as checkpoint_publishing
 from feedmill.core.errors import ExitStatus, FeedmillError
+from feedmill.core.work.receipts import Stage
 from feedmill.corpus.assemble import Assembly
 from feedmill.corpus.megatron import indexed, packing
 from feedmill.corpus.merging import publish
@@ -82,7 +83,7 @@ def without_a_key(function):
 
 
 FAULTS = {
-    "a block of tokens": (tokenize, {}, Assembly, "_tokens", without_last, "cannot hold its"),
+    "a block of tokens": (tokenize, {}, Stage, "read_all", without_last, "cannot hold its"),
     "a subset": (
         tokenize,
         {},

@@ -134,7 +134,7 @@ def test_a_power_cut_cannot_undo_what_a_green_run_has_published(monkeypatch):
 
     def note_rename(source, target):
         replace(source, target)
-        if ".feedmill" not in str(target):
+        if str(target).startswith(os.getcwd()) and ".feedmill" not in str(target):
             unsynced.add(os.path.dirname(target))
             assert not str(target).endswith("manifest.json") or unsynced == {os.path.dirname(target)}
 

@@ -8,7 +8,9 @@ from feedmill.core.errors import NotReadyError
 from feedmill.core.publish.outputs import Output
 from feedmill.core.publish.publisher import Publisher
 from feedmill.core.report.manifest import DamagedRecordError, Report, Rows, SubsetCounts
+from feedmill.core.settings import RunSettings
 from feedmill.core.storage import locks
+from feedmill.corpus.megatron.names import DatasetsOutput
 
 OLD = {"c_a.bin": b"old", "c_a.idx": b"old", "c_gone.bin": b"old", "c_gone.idx": b"old"}
 NEW = {"c_a.bin": b"new", "c_a.idx": b"new", "c_b.bin": b"", "c_b.idx": b"new"}
@@ -23,13 +25,16 @@ def publish(root, files):
         for path, data in files.items():
             with staging.create(path) as writer:
                 writer.write(data)
-        facts = {"rows": Rows(), "warnings": [], "config": {}, "inputs": [], "versions": {}, "key": "", "name": "c"}
-        return Report(
-            job="test", folder=root, outputs=staging.outputs, subsets=SubsetCounts(total=0, reused=0), **facts
-        )
 
-    with Publisher(Output.at_prefix(f"{root}/c"), "test") as publisher:
-        return publisher.publish(write, {})
+    known = {
+        "rows": Rows(),
+        "warnings": [],
+        "inputs": [],
+        "key": str(files),
+        "subsets": SubsetCounts(total=0, reused=0),
+    }
+    with Publisher(DatasetsOutput.at_prefix(f"{root}/c"), "test") as publisher:
+        return publisher.publish(Report, RunSettings(force=True), known, write)
 
 
 def visible(root):

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from feedmill.core import storage
+from feedmill.core.publish import staging
 from feedmill.core.storage import FileInfo, joining, s3
-from feedmill.corpus import assemble
 from support import cli
 from support.corpus import dataset_files, merge, some_texts, tokenize, write_dataset
 from support.files import put
@@ -57,7 +57,7 @@ def test_more_sources_than_an_upload_takes_are_joined_in_two_rounds(bucket, s3, 
 
 @pytest.mark.parametrize("most_read", [10**9, 0])
 def test_tokenize_joins_its_subsets_on_the_server(bucket, s3, small_parts, monkeypatch, most_read):
-    monkeypatch.setattr(assemble, "MOST_BYTES_READ_FOR_SHA256", most_read)
+    monkeypatch.setattr(staging, "MOST_BYTES_READ_FOR_SHA256", most_read)
     put("in.jsonl", some_texts(400))
     local, remote = (tokenize(output_prefix=f"{root}/c", subset_mb=0.005).outputs[0] for root in ("out", bucket))
     work = [each for each in s3.requests if each["REQUEST_METHOD"] == "GET" and each["PATH_INFO"].endswith(".work")]
@@ -71,16 +71,16 @@ def test_tokenize_joins_its_subsets_on_the_server(bucket, s3, small_parts, monke
 
 
 def test_a_damaged_work_file_is_never_copied(bucket, small_parts, monkeypatch):
-    monkeypatch.setattr(assemble, "MOST_BYTES_READ_FOR_SHA256", 0)
+    monkeypatch.setattr(staging, "MOST_BYTES_READ_FOR_SHA256", 0)
     put("in.jsonl", some_texts(400))
-    describe = assemble.Assembly._join_on_server
+    join = staging.Staging.join_work
 
-    def damage_first(self, *arguments):
-        file = self._done[0].receipt.files["text_document.bin"]
+    def damage_first(self, path, stage, receipts, role):
+        file = receipts[0].files[role]
         put(f"{bucket}/.feedmill/c/subsets/{file.name}", b"x" * file.size_bytes)
-        return describe(self, *arguments)
+        return join(self, path, stage, receipts, role)
 
-    monkeypatch.setattr(assemble.Assembly, "_join_on_server", damage_first)
+    monkeypatch.setattr(staging.Staging, "join_work", damage_first)
     with pytest.raises(Exception, match="this work file is damaged"):
         tokenize(output_prefix=f"{bucket}/c")
     assert dataset_files(bucket) == {}

@@ -1,6 +1,6 @@
 import pytest
 
-from feedmill.core.settings import JobConfig
+from feedmill.core.job import JobConfig
 from feedmill.core.work.workers import Workload, choose_execution, map_in_order
 
 

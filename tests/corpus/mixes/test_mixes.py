@@ -181,7 +181,7 @@ def test_a_wrong_mix_is_refused(settings, message):
 
 
 def test_no_parts_dir_is_a_folder_that_an_output_prunes():
-    with pytest.raises(ConfigError, match="parts_dir ends in _parts"):
+    with pytest.raises(ConfigError, match="parts_dir: it ends in _parts"):
         config_of(merge=False, parts_dir="out/other_parts/")
 
 

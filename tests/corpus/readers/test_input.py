@@ -141,7 +141,7 @@ BAD = {
     "comma.json": (b'[{"text": "a"},\n]', "line 2: broken JSON"),
     "more.json": (b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: broken JSON"),
     "record.json": (b'[{"text": "a"}, {"txt": "b"}]', 'record 2: no field "text"'),
-    "cells.csv": (b"id,text\n" + b'1,"a\nb"\n' * 40 + b"2,a,b\n", "line 82: 3 cells, but the header has 2"),
+    "cells.csv": (b"id,text\n" + b'1,"a\nb"\n' * 40 + b"2,a,b\n", "line 82: 3 cells, but a row has 2"),
     "quote.csv": (b"id,text\n" + b"1,a\n" * 90 + b'2,"open\n3,b\n', "line 92: broken quoting"),
     "column.csv": (b"id,body\n1,a\n", r'no field "text" \(it has "id", "body"\)'),
     "twice.csv": (b"text,text\n1,a\n", 'two columns are called "text"'),
@@ -228,7 +228,7 @@ def test_a_stated_format_takes_every_file_of_a_folder():
 
 def test_quotes_that_may_be_text_in_a_tab_separated_file_are_not_guessed_at():
     put("a.tsv", b'id\ttext\n1\t"Come\n2\there"\n')
-    with pytest.raises(InputError, match=r"line 2: .* Set input_format"):
+    with pytest.raises(InputError, match=r"line 2: .* set input_format"):
         tokenize(input="a.tsv")
     tokenize(input="a.tsv", input_format="tsv")
     assert read_texts() == ['"Come', 'here"']

@@ -1,4 +1,4 @@
-"""Settings of the whole process, which only a command may choose: a library must leave them to its caller."""
+"""Settings of the whole process. Only a command may choose them for good: a library leaves them to its caller."""
 
 import ctypes
 import gc
@@ -6,9 +6,23 @@ import logging
 import os
 import signal
 import sys
-from typing import NoReturn
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+
+
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+
+
+def prepare_for_prefect() -> None:
+    """Call this before Prefect is imported. Workers and the temporary server inherit it."""
+    os.environ.update(NO_TELEMETRY)
+    # The command prints its own messages; Prefect's log still goes to the server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
 
 
 def set_up() -> None:
@@ -26,14 +40,6 @@ def set_up() -> None:
         mallopt(M_TOP_PAD, 64 * 2**20)
 
 
-def leave(status: int) -> NoReturn:
-    if (connection := sys.modules.get("feedmill.flows.connection")) and connection.outage.since:
-        gc.collect()  # which frees the workers' semaphores
-        os._exit(status)  # Prefect would try for minutes to send its last events
-    gc.freeze()  # or the last collection would walk through everything that was imported
-    sys.exit(status)
-
-
 class _NoPandas:
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
@@ -49,3 +55,23 @@ def keep_arrow_from_pandas() -> None:
         pyarrow.array([])
     finally:
         sys.meta_path.remove(finder)
+
+
+_borrowing = threading.Lock()
+_borrowers = Counter[str]()
+
+
+@contextmanager
+def environment_default(name: str, value: str) -> Iterator[None]:
+    """For a library that has no other switch. The variable is gone again once the last such block has ended."""
+    with _borrowing:
+        if is_ours := name not in os.environ or _borrowers[name] > 0:
+            _borrowers[name] += 1
+            os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        with _borrowing:
+            _borrowers[name] -= is_ours
+            if is_ours and not _borrowers[name]:
+                os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""A dump's tables, slots and shapes."""
+"""A dump's tables, slots and shapes, for `inspect`."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ from feedmill.checkpoints.dumps import Dump
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.structure import KEYS, check_tables
 from feedmill.core import storage
+from feedmill.core.examining import FileFormat, Inspection
+from feedmill.core.report.summaries import Summary, count
 
 
 def _has_tables(dump: Dump) -> bool:
@@ -27,3 +29,14 @@ def describe_checkpoints(path: str) -> list[dict[str, Any]]:
         folder = dump.checkpoint_folder(step) or dump.path
         described.append({"folder": folder, "step": step, "tables": tables, "problems": found.problems})
     return described
+
+
+class Dumps(FileFormat):
+    def inspect_alone(self, path: str) -> Inspection | None:
+        lines = []
+        for each in (checkpoints := describe_checkpoints(path)):
+            lines += [each["folder"], *(f"  {problem['code']}: {problem['message']}" for problem in each["problems"])]
+            for name, table in each["tables"].items():
+                lines.append(f"  {name}: {count(table['keys'], 'key')}")
+                lines += [f"    {slot}: float32 {shape}" for slot, shape in table["slots"].items()]
+        return Inspection(summary=Summary(lines), checkpoints=checkpoints) if checkpoints else None

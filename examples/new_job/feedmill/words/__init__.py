@@ -1,0 +1,1 @@
+"""A toy job that counts the words of text files."""

@@ -1,0 +1,38 @@
+"""The figures in a report's `tables` and arrays. Which of them are present depends on what could be compared."""
+
+from typing import Any
+
+from pydantic import with_config
+from typing_extensions import TypedDict
+
+Keys = list[str]
+"""In decimal, since JSON's numbers cannot hold every int64."""
+
+
+@with_config(extra="allow")
+class SlotFigures(TypedDict, total=False):
+    """Of a slot or an array: its health without a golden side, and its differences with one."""
+
+    nan: int
+    inf: int
+    max_magnitude: float
+    l2_norm: float
+    elements_compared: int
+    elements_mismatched: int
+    keys_mismatched: Keys
+    keys_mismatched_count: int
+    keys_beyond_rounding: int
+    max_abs_diff: float | str
+    max_abs_at: dict[str, Any] | None
+    least_atol: float | str | None
+    histogram: dict[str, int]
+
+
+@with_config(extra="allow")
+class TableFigures(TypedDict, total=False):
+    keys: int
+    keys_shared: int
+    key_overlap: float
+    keys_only_in_test: Keys
+    keys_only_in_golden: Keys
+    slots: dict[str, SlotFigures]
