@@ -1,15 +1,16 @@
 """What a run would do."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-import yaml
 from pydantic import Field, SerializeAsAny
 
 from feedmill.core.report.manifest import Result, SubsetCounts
 from feedmill.core.report.summaries import Summary, count, size
 from feedmill.core.settings import Model, Settings
-from feedmill.core.work.units import Explained
+
+if TYPE_CHECKING:
+    from feedmill.core.work.units import Explained
 
 SHOWN_SUBSETS = 20
 
@@ -33,7 +34,11 @@ class DryRun(Result):
 
     @classmethod
     def of(
-        cls, config: Settings, units: Iterable[Explained], warnings: Iterable[str] = (), estimate: Result | None = None
+        cls,
+        config: Settings,
+        units: Iterable["Explained"],
+        warnings: Iterable[str] = (),
+        estimate: Result | None = None,
     ) -> Self:
         plan = [
             PlannedUnit(name=name, size_bytes=n, action="rebuild" if why else "reuse", why=why)
@@ -49,6 +54,8 @@ class DryRun(Result):
         )
 
     def summarize(self) -> Summary:
+        import yaml
+
         subsets, to_build = self.subsets, [unit for unit in self.plan if unit.why]
         lines = [yaml.safe_dump(self.config, allow_unicode=True, sort_keys=False)]
         if self.keys_without_effect:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pkgutil import resolve_name
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import ConfigDict
 
@@ -12,7 +12,9 @@ from feedmill.core.forms import lay_out_form
 from feedmill.core.publish.outputs import Output
 from feedmill.core.report.manifest import Report, Result
 from feedmill.core.settings import NOT_IN_KEY, RunSettings, Settings
-from feedmill.core.work.receipts import Stage
+
+if TYPE_CHECKING:
+    from feedmill.core.work.receipts import Stage
 
 
 class JobConfig(RunSettings):
@@ -27,8 +29,10 @@ class JobConfig(RunSettings):
     def target(self) -> Output:
         raise NotImplementedError
 
-    def stage(self, name: str, recipe: dict[str, Any] | None = None, folder: str = "subsets") -> Stage:
+    def stage(self, name: str, recipe: dict[str, Any] | None = None, folder: str = "subsets") -> "Stage":
         """`name` holds a version, to be raised when a change makes the same input and recipe give other bytes."""
+        from feedmill.core.work.receipts import Stage
+
         folder = storage.join(self.target.work_folder, folder)
         return Stage(folder=folder, recipe={"stage": name, **(recipe or {})}, may_reuse=not self.force)
 

@@ -32,7 +32,7 @@ def set_up() -> None:
     # We use neither, and both cost start-up time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    gc.set_threshold(50_000)  # imports and batches make many small objects, and few cycles
+    gc.set_threshold(200_000)  # imports and batches make many small objects, and few cycles
     # glibc would hand each large buffer back to the system, only to fault its pages in again for the next batch.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 32 * 2**20)

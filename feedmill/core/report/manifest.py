@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import json
 from collections import Counter
 from collections.abc import Iterable
@@ -162,6 +161,8 @@ class Report(Result):
 
 @functools.cache
 def library_versions(*names: str) -> dict[str, str]:
+    import importlib.metadata
+
     versions = {"feedmill": VERSION}
     for name in names:
         try:
