@@ -19,7 +19,7 @@ def _config(model: type[Settings], config: object, keys: dict[str, Any]) -> Any:
         return model.parse(keys)
     if not isinstance(config, model):
         raise ConfigError(f"Give a {model.__name__}, or its keys as keyword arguments, not a {type(config).__name__}.")
-    return model.parse(config.model_dump(exclude_unset=True) | keys) if keys else config
+    return config.model_copy(update=keys)
 
 
 def _job_config(job: str, config: JobConfig | None, keys: dict[str, Any]) -> Any:
@@ -28,13 +28,13 @@ def _job_config(job: str, config: JobConfig | None, keys: dict[str, Any]) -> Any
     return _config(JOBS[job].config, config, keys)
 
 
-def run(job: str, config: JobConfig | None = None, /, **keys: Any) -> Any:
+def run(job: str, config: JobConfig | None = None, **keys: Any) -> Any:
     """Run a job's flow, and return its report. Within your own flow it is a subflow. Keys win over the config."""
     config = _job_config(job, config, keys)
     return JOBS[job].flow()(config)
 
 
-def dry_run(job: str, config: JobConfig | None = None, /, **keys: Any) -> DryRun:
+def dry_run(job: str, config: JobConfig | None = None, **keys: Any) -> DryRun:
     """What `run` would reuse and rebuild. It writes nothing, and needs no Prefect server."""
     config = _job_config(job, config, keys)
     return JOBS[job].dry_run(config).model_copy(update={"job": job})

@@ -130,3 +130,18 @@ def test_a_bad_verdict_is_raised_with_its_report(prefect):
 def test_a_refusal_is_one_of_our_errors(call, message):
     with pytest.raises(feedmill.FeedmillError, match=message):
         call()
+
+
+def test_a_changed_copy_of_a_config_is_checked_like_a_new_one():
+    config = TokenizeConfig(**keys("a") | {"input": (Path("a.jsonl"),)})
+    copy = config.model_copy(update={"tokenizer_model": "other/name", "output_prefix": "b/c"})
+    assert (copy.tokenizer, copy.output_prefix, copy.input) == ("other/name", os.path.abspath("b/c"), config.input)
+    with pytest.raises(feedmill.ConfigError, match="Did you mean append_eod"):
+        feedmill.run("tokenize", config=config, apend_eod=True)
+
+
+def test_an_ignored_flag_takes_the_values_of_the_replaced_tool_and_swallows_no_path():
+    words = ["tokenize", *(f"{key}={value}" for key, value in keys("a").items()), "--dry-run", "--json"]
+    ignored = cli(*words, "--interleave-probs", "0.5", "0.5", "--streaming", "--seed", "1").json["keys_without_effect"]
+    assert sorted(ignored) == ["interleave_probs", "seed", "streaming"]
+    assert cli(*words, "--streaming", "a.jsonl").status == 2

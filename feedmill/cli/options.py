@@ -26,6 +26,9 @@ Flags = dict[str, dict[str, Any]]
 YAML_ENDINGS = (".yaml", ".yml")
 # Hydra puts a plus before a key that the file does not have.
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+# Or a switch would swallow a misplaced path.
+_SWITCH = {"nargs": "?", "type": str.lower, "choices": ("true", "false"), "metavar": "false"}
+_IGNORED_OPTIONS: dict[type, dict[str, Any]] = {bool: _SWITCH, list: {"nargs": "+", "metavar": "VALUE"}}
 
 
 class Parser(argparse.ArgumentParser):
@@ -101,10 +104,9 @@ def make_parser(command: str, model: type[Settings], own_flags: Flags, positiona
             options |= {"nargs": "+", "action": "extend"}
         text = f"The same as {_flag(ours)}." if (ours := model.renamed_keys.get(key)) else describe_key(field) + note
         keys.add_argument(_flag(key), dest=key, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
-    for key in model.ignored_keys:
-        keys.add_argument(
-            _flag(key), dest=key, default=argparse.SUPPRESS, help="Has no effect.", nargs="?", metavar="VALUE"
-        )
+    for key, kind in model.ignored_keys.items():
+        options = _IGNORED_OPTIONS.get(kind, {"metavar": "VALUE"})
+        keys.add_argument(_flag(key), dest=key, default=argparse.SUPPRESS, help="Has no effect.", **options)
     return parser
 
 

@@ -78,7 +78,7 @@ class FileFormat:
         return ()
 
     def differences(self, items: list[str], old_items: list[str], target: Target) -> Iterable[str]:
-        raise ConfigError(f"--against cannot compare {self.noun}s.")
+        raise ConfigError(f"--against cannot compare {self.noun}s. Compare the hashes in their manifests.")
 
     def inspect(self, items: list[str], target: Target, samples: int) -> tuple[Sequence[Any], list[str]]:
         """A model for each item, and the lines that show them."""
@@ -117,7 +117,7 @@ def find_target(path: str, formats: Sequence[FileFormat], tokenizer: str | None 
             if any(target.items.values()):
                 break
     near = [output for kind, items in target.items.items() for output in kind.outputs_near(items)]
-    for output in dict.fromkeys(asked_for + near):
+    for output in {each.manifest_uri: each for each in near + asked_for}.values():
         _add_manifest(target, output, output in asked_for)
     if not (any(target.items.values()) or target.manifests or target.problems):
         nouns = ", ".join(kind.noun for kind in formats if kind.noun)
@@ -137,7 +137,7 @@ def verify(target: Target, against: str | None) -> Verification:
     kinds = {kind: items for kind, items in target.items.items() if items}
     if against and not problems:
         if not kinds:
-            raise ConfigError("--against cannot compare reports.")
+            raise ConfigError("--against cannot compare reports. Compare the hashes in their manifests.")
         old = find_target(against, list(kinds))
         if is_compared := not (problems := _damage_in_items(old)):
             problems = [each for kind in kinds for each in kind.differences(kinds[kind], old.items[kind], target)]

@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+from collections.abc import Mapping
 from enum import Enum
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -41,7 +42,7 @@ def as_list(value: object) -> object:
 
 
 def _paths_as_text(value: object) -> object:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -92,8 +93,8 @@ class Settings(Model):
 
     renamed_keys: ClassVar[dict[str, str]] = {}
     """Our key for each one that a replaced tool calls otherwise."""
-    ignored_keys: ClassVar[tuple[str, ...]] = ()
-    """A replaced tool accepts these, so feedmill does. They change nothing."""
+    ignored_keys: ClassVar[dict[str, type]] = {}
+    """A replaced tool accepts these, so feedmill does. They change nothing. Each takes a `bool`, `str` or `list`."""
     main_keys: ClassVar[tuple[str, ...]] = ()
     """Those of the short form in Prefect's UI."""
     input_key: ClassVar[str] = "input"
@@ -166,6 +167,12 @@ class RunSettings(Settings):
         if self.dask_address and self.runner not in ("auto", "dask"):
             raise ValueError(f"dask_address is set, but runner is {self.runner}. Set runner=dask.")
         return self
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """pydantic would take an update unchecked, so that a relative path or a renamed key went wrong in silence."""
+        replaced = {self.renamed_keys.get(key) for key in update or {}}
+        values = {key: value for key, value in self.model_dump(exclude_unset=True).items() if key not in replaced}
+        return self.parse(values | dict(update)) if update else super().model_copy(deep=deep)
 
     @property
     def uses_dask(self) -> bool:

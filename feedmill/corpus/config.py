@@ -13,18 +13,18 @@ from feedmill.corpus.megatron.names import DatasetsOutput
 
 HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
 MAIN_TEXT_KEYS = ("json_keys", "append_eod", "seq_length")
-IGNORED_KEYS = (
-    *("tokenizer_type", "tokenizer_hf_no_use_fast", "tokenizer_not_use_fast", "vocab_file", "merge_file", "vocab_size"),
-    *("pad_vocab_size_to", "make_vocab_size_divisible_by", "partitions", "keep_sequential_samples", "log_interval"),
-    *("dataset_impl", "streaming", "cache_dir", "overwrite_cache", "script_data_dir", "interleave_probs", "seed"),
-)
+IGNORED_SWITCHES = "tokenizer_hf_no_use_fast tokenizer_not_use_fast keep_sequential_samples streaming overwrite_cache"
+IGNORED_VALUES = """tokenizer_type vocab_file merge_file vocab_size pad_vocab_size_to make_vocab_size_divisible_by
+    partitions log_interval dataset_impl cache_dir script_data_dir seed"""
+IGNORED_KEYS: dict[str, type] = dict.fromkeys(IGNORED_VALUES.split(), str)
+IGNORED_KEYS |= dict.fromkeys(IGNORED_SWITCHES.split(), bool) | {"interleave_probs": list}
 
 
 class MergeConfig(JobConfig):
     """Join existing Megatron datasets."""
 
     main_keys = ("input", "output_prefix")
-    ignored_keys = ("multimodal",)  # a multimodal index is recognised by its size
+    ignored_keys = {"multimodal": bool}  # a multimodal index is recognised by its size
 
     input: Locations = Field(min_length=1)
     """The datasets to join, in order: folders, patterns or prefixes. A folder's or pattern's are sorted by name."""

@@ -70,8 +70,9 @@ class RecordsConfig(RowSettings, JobConfig):
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
         """The census script's key implies its recipe."""
-        implied = {"recipe": "census"} if values.get("train_data_path") and not values.get("recipe") else {}
-        return super().translate(values | implied)
+        if not (values.get("recipe") or values.get("train_data_path")):
+            raise ValueError(f"recipe is required: a YAML file, or one of {', '.join(SHIPPED)}.")
+        return super().translate(values | {"recipe": values.get("recipe") or "census"})
 
     @classmethod
     def check_file(cls, path: str, values: dict[str, Any]) -> None:
