@@ -40,9 +40,10 @@ docs: $(VENV)/.develops
 	$(BIN)/feedmill deployments > deployments/prefect.yaml
 
 bench: $(VENV)/.develops
-	$(if $(and $(CORPUS),$(CENSUS)),,$(error Name the data: make bench CORPUS=corpus.jsonl CENSUS=folder))
+	$(if $(and $(CORPUS),$(CENSUS),$(MODELS)),,$(error Name the data: make bench CORPUS=corpus.jsonl CENSUS=folder MODELS=folder))
 	$(INSTALL) '.[bench]'
 	$(BIN)/python benchmarks/text.py $(CORPUS)
+	$(BIN)/python benchmarks/families.py $(CORPUS) $(MODELS)/tokenizers
 	$(BIN)/python benchmarks/growth.py $(CORPUS)
 	$(BIN)/python benchmarks/overheads.py $(CORPUS)
 	$(BIN)/python benchmarks/terabytes.py $(CORPUS)

@@ -6,6 +6,7 @@ import awkward
 import gigatoken
 
 if __name__ == "__main__":
-    source, output, tokenizer = sys.argv[1:]
-    documents = gigatoken.Tokenizer(tokenizer).encode_files(gigatoken.JsonlFileSource([source]))
-    awkward.to_numpy(awkward.flatten(documents)).astype("<u2").tofile(output)
+    source, output, name = sys.argv[1:]
+    tokenizer = gigatoken.Tokenizer(name)
+    ids = awkward.to_numpy(awkward.flatten(tokenizer.encode_files(gigatoken.JsonlFileSource([source]))))
+    ids.astype("<u2" if tokenizer.vocab_size < 65_500 else "<u4", copy=False).tofile(output)

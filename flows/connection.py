@@ -108,9 +108,10 @@ def connected(api_url: str, password: str | None) -> Iterator[None]:
             stack.enter_context(_in_every_thread(api_url, password))
         stack.enter_context(server_failures_explained())
         try:
-            hooks = {"request": [outage.before], "response": [outage.after]}
-            client = context.SyncClientContext({"event_hooks": hooks})
+            client = context.SyncClientContext()
         except httpx.InvalidURL as error:
             raise ConfigError(f"PREFECT_API_URL is no address ({first_line(error)}).") from error
+        # Given as settings, they would make each task build a client of its own, which takes 25 ms.
+        client.client._client.event_hooks = {"request": [outage.before], "response": [outage.after]}
         stack.enter_context(client)
         yield

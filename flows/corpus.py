@@ -37,7 +37,8 @@ def _tokenize(config: TokenizeConfig, inputs: Corpus, publisher: Publisher) -> T
 
 def _merged(plan: TokenizePlan, publisher: Publisher) -> TokenizeReport:
     with mapped(tasks.tokenize_subset, "Tokenizing", plan.work.units(plan.build), plan.execution) as results:
-        done = collect_subsets(plan, results)
+        joined = publisher.early_join.following(results, plan.joined_sizes, plan.work.stage, plan.data_roles)
+        done = collect_subsets(plan, joined)
     return run(tasks.merge_indexed, plan, done, publisher)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -15,6 +16,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from feedmill.core import progress
 from feedmill.core.publish.publisher import Publisher
@@ -67,10 +69,16 @@ class _ProgressArtifact(progress.Display):
         self._done_bytes += size_bytes
 
     def send_until(self, end: threading.Event) -> None:
+        if not end.wait(PROGRESS_EVERY_SECONDS):
+            # A busy SQLite often refuses the removal once, and Prefect would hold up the run for two seconds.
+            with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+                self._send(end)
+
+    def _send(self, end: threading.Event) -> None:
         client, run = _current()
         artifact_id: UUID | None = None
-        sent = None
-        while not end.wait(PROGRESS_EVERY_SECONDS):
+        sent, has_ended = None, False
+        while not has_ended:
             step, percent = self._step, round(100.0 * min(self._done_bytes / (self._total_bytes or float("inf")), 1), 1)
             with suppress(httpx.HTTPError, RuntimeError):  # the run may have ended and closed its client
                 if not artifact_id:
@@ -79,9 +87,12 @@ class _ProgressArtifact(progress.Display):
                 elif sent != (step, percent):
                     client.update_artifact(artifact_id, ArtifactUpdate(data=percent, description=step))
                 sent = step, percent
-        with suppress(httpx.HTTPError, RuntimeError):
-            if artifact_id:
-                client.delete_artifact(artifact_id)
+            has_ended = end.wait(PROGRESS_EVERY_SECONDS)
+        for pause_seconds in (0.02 * 2**attempt for attempt in range(7)) if artifact_id else ():
+            with suppress(httpx.HTTPError, RuntimeError):
+                client.delete_artifact(cast(UUID, artifact_id))
+                break
+            time.sleep(pause_seconds)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Tokenizing one subset. Each dataset gets two work files: a `.bin` and an `.idx` in all but name."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from feedmill.core import storage
@@ -16,55 +17,70 @@ from feedmill.core.work.workers import map_in_order
 from feedmill.corpus.handlers.base import EMPTY_ROWS, Encoded, Handler
 from feedmill.corpus.megatron.indexed import IndexBuilder
 from feedmill.corpus.ragged import Documents
-from feedmill.corpus.readers import read_rows
-from feedmill.corpus.readers.rows import RowReader
+from feedmill.corpus.readers import read_blocks
+from feedmill.corpus.readers.rows import BLOCK_BYTES, BlockReader, Record, Texts
 from feedmill.corpus.tokenizer.description import TokenizerSpec
-from feedmill.corpus.tokenizer.encoder import Encoder, EngineMismatchError
+from feedmill.corpus.tokenizer.encoder import Encoder, EngineMismatchError, Sampling
 from feedmill.corpus.tokenizer.engines import load_engines
 
-BATCH_BYTES = 2 * 2**20
-BATCH_ROWS = 16_384
+BATCH_BYTES, BATCH_ROWS = BLOCK_BYTES, 16_384
 
 
 @dataclass
 class Batch:
-    is_first: bool
     samples: list[Any] = field(default_factory=list)
-    sample_lines: list[int] = field(default_factory=list)
+    sample_lines: Sequence[int] = ()
     rejects: dict[int, Reject] = field(default_factory=dict)
+    is_first: bool = False
+    """Of those that have a sample."""
 
 
 class Batches:
     """A subset's rows as the handler's samples. The counts are known once all have been taken."""
 
-    def __init__(self, rows: RowReader, handler: Handler) -> None:
-        self._rows, self._handler = rows, handler
+    def __init__(self, reader: SubsetReader, handler: Handler) -> None:
+        self._rows, self._handler = read_blocks(reader, handler.fields, handler.takes_texts), handler
         self.row_count = self.line_count = 0
         self.fields_unseen = set(handler.fields.expected)
 
-    def _counted_rows(self) -> RowReader:
+    def _counted_rows(self) -> BlockReader:
         self.line_count = yield from self._rows
         return self.line_count
 
-    def __iter__(self) -> Iterator[Batch]:
-        batch, size_bytes = Batch(is_first=True), 0
-        for line, record, row_bytes in self._counted_rows():
-            self.row_count += 1
-            size_bytes += row_bytes + BATCH_BYTES // BATCH_ROWS
-            if isinstance(record, Reject):
-                batch.rejects[line] = record
-            else:
-                if self.fields_unseen:
-                    self.fields_unseen -= record.keys()
-                try:
-                    batch.samples.append(self._handler.prepare(record))
-                    batch.sample_lines.append(line)
-                except RejectError as error:
-                    batch.rejects[line] = error.reject
-            if size_bytes >= BATCH_BYTES:
+    def _add(self, batch: Batch, lines: list[int], line: int, record: Record | Reject) -> None:
+        self.row_count += 1
+        if isinstance(record, Reject):
+            batch.rejects[line] = record
+            return
+        if self.fields_unseen:
+            self.fields_unseen -= record.keys()
+        try:
+            batch.samples.append(self._handler.prepare(record))
+            lines.append(line)
+        except RejectError as error:
+            batch.rejects[line] = error.reject
+
+    def _batches(self) -> Iterator[Batch]:
+        for are_texts, rows in groupby(self._counted_rows(), lambda row: isinstance(row[1], Texts)):
+            batch, lines, size_bytes = Batch(Texts() if are_texts else []), list[int](), 0
+            for line, record, row_bytes in rows:
+                if isinstance(record, Texts):
+                    self.row_count += len(record)
+                    batch.samples += record
+                    batch.sample_lines = range(line + len(record) - len(batch.samples), line + len(record))
+                else:
+                    self._add(batch, lines, line, record)
+                    batch.sample_lines = lines
+                if (size_bytes := size_bytes + row_bytes + BATCH_BYTES // BATCH_ROWS) >= BATCH_BYTES:
+                    yield batch
+                    batch, lines, size_bytes = Batch(Texts() if are_texts else []), [], 0
+            if size_bytes:
                 yield batch
-                batch, size_bytes = Batch(is_first=batch.is_first and not batch.samples), 0
-        if size_bytes:
+
+    def __iter__(self) -> Iterator[Batch]:
+        awaits_first = True
+        for batch in self._batches():
+            batch.is_first, awaits_first = awaits_first, awaits_first and not batch.samples
             yield batch
 
 
@@ -87,9 +103,9 @@ class SubsetTokenizer:
     handler: Handler
     tokenizer: TokenizerSpec
     wants_fast: bool
-    check_share: float
+    sampling: Sampling
+    """Of each subset's first batch."""
     threads: int
-    checks_first_text: bool
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
         with ExitStack() as stack:
@@ -104,10 +120,12 @@ class SubsetTokenizer:
 
     def tokenize_into(self, writers: dict[str, DatasetWriter], reader: SubsetReader, files: WorkFiles) -> Tally:
         handler, engines = self.handler, load_engines(self.tokenizer, self.wants_fast)
-        batches, rejects, counts = Batches(read_rows(reader, handler.fields), handler), RejectLog(files), Counter[str]()
+        batches, rejects, counts = Batches(reader, handler), RejectLog(files), Counter[str]()
 
         def encode(batch: Batch) -> tuple[Batch, Encoded]:
-            encoder = Encoder(self.tokenizer, engines, self.check_share, batch.is_first and self.checks_first_text)
+            encoder = Encoder(
+                self.tokenizer, engines, self.sampling if batch.is_first else Sampling(self.sampling.share)
+            )
             try:
                 encoded = handler.encode(batch.samples, encoder) if batch.samples else Encoded({})
             except EngineMismatchError as error:

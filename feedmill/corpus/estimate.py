@@ -70,7 +70,7 @@ def _yield_per_byte(subset: Subset, handler: Handler, encoder: Encoder) -> Any:
 
 def estimate(plan: TokenizePlan, tokenizer_files: dict[str, bytes]) -> Estimate:
     engines = load_engines(plan.tokenizer, wants_fast=False, contents=tokenizer_files)
-    encoder, totals = Encoder(plan.tokenizer, engines, check_share=0, check_first=False), {}
+    encoder, totals = Encoder(plan.tokenizer, engines), {}
     for name, places in plan.places.items():
         subsets = plan.work.subsets[places]
         ends = np.cumsum([0, *(subset.size_bytes for subset in subsets)])[1:]

@@ -101,13 +101,18 @@ class TokenizeKeys(RowSettings, JobConfig):
     output_prefix: Annotated[Prefix, NOT_IN_KEY]
     """The start of the outputs' paths: `out/c` gives `out/c_text_document.bin` and so on."""
     tokenizer_name_or_path: Annotated[TokenizerName | None, NEEDED, NOT_IN_KEY] = None
-    """Required: a Hugging Face tokenizer's hub name, or its folder, local or `s3://`."""
+    """Required: a Hugging Face tokenizer's hub name, which `name@revision` pins, or its folder, local or `s3://`."""
     handler_name: Annotated[HandlerName, BeforeValidator(_point_to_chat_handler)] = ""
     """How a record becomes tokens. Leave it empty for plain text as Megatron-LM writes it."""
     json_keys: Keys = Field(["text"], min_length=1)
     """The fields that hold plain text. Each gives a dataset."""
     append_eod: bool = False
-    """End each document with the tokenizer's EOS token."""
+    """End each document with `eod_token`."""
+    eod_token: Verbatim | None = None
+    """The special token that ends plain documents, such as `<|endoftext|>`. By default the tokenizer's EOS."""
+    control_tokens: Literal["auto", "keep", "text"] = "auto"
+    """Where a text spells a special token, `keep` gives that token and `text` ordinary ones. `auto` keeps it in plain
+    text, as Megatron-LM does, and drops a chat in which it could fake a turn."""
     sources: Annotated[list[Source], NOT_IN_KEY] = []
     """For a pretraining mix, in place of `input`: each source's `name`, `input` and `weight`."""
     valid_fraction: Annotated[Share, NOT_IN_KEY] = 0
@@ -168,14 +173,14 @@ class TokenizeKeys(RowSettings, JobConfig):
     """The language of the sentence splitter."""
     tokenizer_hf_no_include_special_tokens: bool = False
     """Leave out the tokens that the tokenizer puts around plain text, such as BOS."""
-    tokenizer_source: Annotated[Literal["file", "transformers"], NOT_IN_KEY] = "file"
-    """Whose ids count where they differ: the model's `tokenizer.json`, or those of the installed transformers."""
+    tokenizer_source: Annotated[Literal["file", "transformers"] | None, NOT_IN_KEY] = None
+    """Whose ids count where they differ: `file` or `transformers`. By default the file's, with a warning."""
     trust_remote_code: Annotated[bool, NOT_IN_KEY] = False
     """Let the tokenizer run Python code that comes with it."""
     engine: Annotated[Literal["auto", "reference"], NOT_IN_KEY] = "auto"
-    """`auto` encodes with fastokens where it is known to give the same ids; `reference` never does."""
-    check_share: Share = 0.005
-    """The share of documents from the fast engine that are encoded again with the reference and compared."""
+    """`auto` takes a fast engine where one is known to give the same ids; `reference` never does."""
+    check_share: Share | None = None
+    """The share of the fast engine's documents that the reference encodes too. By default 0.5%, or 1 MB if less."""
     input_format: Annotated[InputFormat, NOT_IN_KEY] = "auto"
     """How to read the files. `auto` goes by their extension. `tsv` is tab-separated text in which quotes are text."""
     dataset_split: Annotated[Text, NOT_IN_KEY] = "train"

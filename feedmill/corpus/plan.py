@@ -34,7 +34,10 @@ from feedmill.corpus.readers import FORMATS, cut_file, read_rows
 from feedmill.corpus.readers.rows import Fields, Row
 from feedmill.corpus.sources import find_corpus
 from feedmill.corpus.tokenizer.description import TokenizerSpec
-from feedmill.corpus.tokenizer.engines import with_tokens
+from feedmill.corpus.tokenizer.encoder import MOST_CHECKED_CHARACTERS, Sampling
+from feedmill.corpus.tokenizer.engines import refuse_unspellable_tokens, with_tokens
+from feedmill.corpus.tokenizer.files import Fetched
+from feedmill.corpus.tokenizer.pinning import refuse_drift
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
 
 STAGE_VERSION = 3
@@ -49,13 +52,15 @@ HANDLERS: dict[HandlerName, Callable[[TokenizeConfig, TokenizerSpec], Handler]] 
     "AlpacaStyleProcessRewardHandler": ProcessRewards,
     "ChatHandler": Chats,
 }
-SECONDS_PER_MB = {"fastokens": 0.02, "tokenizers": 1.0, "transformers": 1.2}
+SECONDS_PER_MB = {"fastokens": 0.02, "gigatoken": 0.05, "tokenizers": 1.0, "transformers": 1.2}
 # Below this, loading the fast engine in a process costs more than it saves.
 FAST_ENGINE_FROM_MB = 4
 # With more, looking into each file would make planning take minutes on S3.
 MOST_FILES_OPENED = 1000
-# With more subsets, `check_share` alone gives a sample, and files of one text would all be encoded twice.
-MOST_FIRST_TEXTS_CHECKED = 1000
+# What a sample can catch depends on its size and spread, so a large run takes a smaller share.
+MOST_CHECKED_SHARE, CHECKED_MB = 0.005, 1
+# With more subsets only the start of each one's first text is checked, or files of one text would all be encoded twice.
+MOST_FIRST_TEXTS_CHECKED, CHECKED_START_CHARACTERS = 1000, 200
 
 
 @dataclass
@@ -79,6 +84,16 @@ class TokenizePlan:
     parts: list[Part]
     """Without `merge`."""
 
+    @property
+    def data_roles(self) -> list[str]:
+        return [f"{name}.bin" for name in self.build.handler.datasets]
+
+    @property
+    def joined_sizes(self) -> list[int]:
+        """How many subsets each source has, if this process will join them as they are."""
+        is_joined_here = not (self.config.pack or self.config.uses_dask)
+        return [own.stop - own.start for own in self.places.values() if is_joined_here]
+
     def part_units(self) -> list[PartUnit]:
         return [PartUnit(self.work.stage, self.build, self.config.parts_folder, part) for part in self.parts]
 
@@ -100,9 +115,12 @@ def find_inputs(config: TokenizeConfig) -> Corpus:
     return corpus
 
 
-def find_tokenizer(config: TokenizeConfig, contents: dict[str, bytes] | None = None) -> ResolvedTokenizer:
+def find_tokenizer(config: TokenizeConfig, fetched: Fetched | None = None) -> ResolvedTokenizer:
     options = (config.tokenizer_source, config.engine, config.trust_remote_code)
-    tokenizer = resolve(config.tokenizer, config.target.work_folder, *options, contents)
+    tokenizer = resolve(config.tokenizer, config.target.work_folder, *options, fetched, config.control_tokens == "text")
+    refuse_drift(config.target, tokenizer.spec)
+    if tokenizer.spec.spells_control_tokens:
+        refuse_unspellable_tokens(tokenizer)
     if not config.uses_prompt_template:
         return tokenizer
     template = load_template(config.prompt_type, config.prompt_type_path)
@@ -195,7 +213,9 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
     )
     execution = choose_execution(config, workload)
     wants_fast = pending_mb >= FAST_ENGINE_FROM_MB * execution.processes
-    checks_first_text = len(pending) <= MOST_FIRST_TEXTS_CHECKED
-    build = SubsetTokenizer(handler, tokenizer, wants_fast, config.check_share, execution.threads, checks_first_text)
+    usual_share = min(MOST_CHECKED_SHARE, CHECKED_MB / (pending_mb or 1))
+    share = usual_share if config.check_share is None else config.check_share
+    first = MOST_CHECKED_CHARACTERS if len(pending) <= MOST_FIRST_TEXTS_CHECKED else CHECKED_START_CHARACTERS
+    build = SubsetTokenizer(handler, tokenizer, wants_fast, Sampling(share, first), execution.threads)
     warnings = inputs.warnings + tokenizer.warnings()
     return TokenizePlan(config, tokenizer, work, execution, build, warnings, inputs.file_counts, places, parts)

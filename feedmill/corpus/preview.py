@@ -69,7 +69,7 @@ def preview(asked: PreviewConfig) -> PreviewedRows:
     config = settle_chat_data(asked, inputs)
     handler = HANDLERS[config.handler_name](config, tokenizer.spec)
     engines = load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files)
-    encoder, rows = Encoder(tokenizer.spec, engines, check_share=0, check_first=False), []
+    encoder, rows = Encoder(tokenizer.spec, engines), []
     unseen = dict(handler.fields.expected)
     for subset, (line, record, _) in islice(first_rows(config, inputs, handler.fields), asked.rows):
         unseen = {name: key for name, key in unseen.items() if isinstance(record, Reject) or name not in record}

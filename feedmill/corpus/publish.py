@@ -18,6 +18,7 @@ from feedmill.corpus.mixes.pruning import part_hashes, prune_own_parts, publishe
 from feedmill.corpus.plan import TokenizePlan
 from feedmill.corpus.report import TokenizeReport, TokenizerReport
 from feedmill.corpus.tokenizer.description import with_new_tokens
+from feedmill.corpus.tokenizer.pinning import remember_commit
 from feedmill.corpus.tokenizer.resolve import remove_other_tokenizers
 
 ENGINE_COUNTS = ("fast_texts", "routed_texts", "sampled_texts")
@@ -50,6 +51,10 @@ def _describe_tokenizer(plan: TokenizePlan, counts: dict[str, int]) -> Tokenizer
     unused_because = "it failed its probe" if plan.build.wants_fast else "the input is too small to repay loading it"
     return TokenizerReport(
         name=spec.name,
+        commit=spec.commit,
+        files_key=spec.files_key,
+        file_fingerprint=spec.file_fingerprint and with_new_tokens(spec.file_fingerprint, spec.new_tokens),
+        eod=plan.build.handler.eod,
         fingerprint=with_new_tokens(spec.fingerprint, spec.new_tokens),
         vocab_size=spec.vocab_size + len(spec.new_tokens),
         added_tokens=spec.new_tokens,
@@ -90,6 +95,7 @@ def publish_with(
         }
 
     report = publisher.publish(TokenizeReport, config, known, stage)
+    remember_commit(publisher.output, plan.tokenizer)
     remove_other_tokenizers(plan.tokenizer)
     publisher.check_locks()
     prune_own_parts(publisher.output, {*report.retired_parts, *part_hashes(file.path for file in report.outputs)})

@@ -1,6 +1,6 @@
 """Many token sequences in two flat arrays, so that no step needs a Python loop over tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.signedinteger[Any]]
 Flags = NDArray[np.bool_]
+LONG_SEQUENCE_TOKENS = 100  # from here on, copying sequence by sequence beats NumPy's masks
 
 
 def sum_groups(values: Integers | Flags, sizes: Integers) -> Integers:
@@ -62,10 +63,12 @@ class Ragged:
         kept_and_cut = np.column_stack([lengths, self.lengths - lengths]).ravel()
         return Ragged(self.ids[np.repeat(np.tile([True, False], len(self)), kept_and_cut)], lengths)
 
-    def take(self, indices: Integers) -> "Ragged":
-        ends, lengths = self.ends[indices], self.lengths[indices]
+    def _views(self, ends: Integers, lengths: Integers) -> Iterator[memoryview]:
         spans = map(slice, (ends - lengths).tolist(), ends.tolist())
-        parts = map(np.ascontiguousarray(self.ids).data.__getitem__, spans)
+        return map(np.ascontiguousarray(self.ids).data.__getitem__, spans)
+
+    def take(self, indices: Integers) -> "Ragged":
+        parts = self._views(self.ends[indices], lengths := self.lengths[indices])
         return Ragged(np.frombuffer(bytearray().join(parts), self.ids.dtype), lengths)
 
     def keep(self, flags: Flags) -> "Ragged":
@@ -75,11 +78,19 @@ class Ragged:
         """Put the same ids before and after every sequence."""
         if not prefix and not suffix:
             return self
-        places = np.column_stack([self.starts] * len(prefix) + [self.ends] * len(suffix)).ravel()
-        ids = np.insert(self.ids, places, np.tile([*prefix, *suffix], len(self)))
+        if len(self.ids) > LONG_SEQUENCE_TOKENS * len(self):
+            # An empty part at each end gives the first prefix and the last suffix; the rest of those joints is cut off.
+            joint, parts = np.array([*suffix, *prefix], self.ids.dtype), self._views(self.ends, self.lengths)
+            ids = np.frombuffer(bytearray(joint.data).join([b"", *parts, b""]), self.ids.dtype)
+            ids = ids[len(suffix) : len(ids) - len(prefix)]
+        else:
+            places = np.column_stack([self.starts] * len(prefix) + [self.ends] * len(suffix)).ravel()
+            ids = np.insert(self.ids, places, np.tile([*prefix, *suffix], len(self)))
         return Ragged(ids, self.lengths + len(prefix) + len(suffix))
 
     def append_to(self, indices: Integers, token_id: int) -> "Ragged":
+        if len(indices) == len(self):
+            return self.wrap([], [token_id])
         lengths = self.lengths.copy()
         lengths[indices] += 1
         return Ragged(np.insert(self.ids, self.ends[indices], token_id), lengths)
@@ -92,4 +103,4 @@ class Documents:
     """How many sequences each document has. It may be none."""
 
     def keep_sequences(self, flags: Flags) -> "Documents":
-        return Documents(self.sequences.keep(flags), sum_groups(flags, self.sizes))
+        return self if flags.all() else Documents(self.sequences.keep(flags), sum_groups(flags, self.sizes))

@@ -12,7 +12,15 @@ from feedmill.corpus.mixes.blend import SourceReport
 
 class TokenizerReport(Model):
     name: str
+    commit: str | None = None
+    """Of a tokenizer from the hub."""
+    files_key: str | None = None
+    """Differs if a later commit changes the ids or the chat template."""
     fingerprint: str
+    file_fingerprint: str | None = None
+    """The fingerprint that it has in a release whose fast engines cannot take it."""
+    eod: tuple[str, int] | None = None
+    """The token that ends plain documents, and its id."""
     vocab_size: int
     added_tokens: dict[str, int]
     """The template's stop words that the vocabulary lacked."""
@@ -26,7 +34,7 @@ class TokenizerReport(Model):
 
 
 class TokenizeReport(Report):
-    libraries = ("tokenizers", "fastokens", "transformers", "pyarrow")
+    libraries = ("tokenizers", "fastokens", "gigatoken", "transformers", "pyarrow")
 
     datasets: list[DatasetSummary]
     tokenizer: TokenizerReport
@@ -39,7 +47,10 @@ class TokenizeReport(Report):
 
     def summarize(self) -> Summary:
         counts = ", ".join(f"{name.replace('_', ' ')}: {number:,}" for name, number in self.counts.items())
-        tokenizer = f"Tokenizer: {self.tokenizer.name}, run by {self.tokenizer.engine}."
+        used = self.tokenizer
+        at = f" at {used.commit:.7}" if used.commit and "@" not in used.name else ""
+        tokenizer = f"Tokenizer: {used.name}{at}, run by {used.engine}."
+        tokenizer += " Documents end with {} ({}).".format(*used.eod) if used.eod else ""
         lines = [*_describe_datasets(self), f"{tokenizer} {counts.capitalize()}." if counts else tokenizer]
         if packing := self.packing:
             packed = f"{count(packing.samples, 'sample')} in {count(packing.packs, 'pack')}"

@@ -94,6 +94,10 @@ def problems(config: TokenizeKeys) -> Iterator[str]:
             yield f"chat_template_kwargs cannot set {key}."
     else:
         yield from (f"{key} needs handler_name={CHAT}." for key in _changed(config, *CHAT_KEYS))
+    if config.eod_token and not (config.append_eod and config.is_plain_text):
+        yield "eod_token is for plain text with append_eod=true."
+    if config.control_tokens == "text" and not config.is_plain_text:
+        yield "control_tokens=text is for plain text. A template's own special tokens must stay special."
     if config.enable_thinking and config.prompt_type != "qwen3":
         yield "enable_thinking needs prompt_type=qwen3."
     yield from _mix_problems(config)

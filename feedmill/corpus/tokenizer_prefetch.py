@@ -21,10 +21,10 @@ def _is_likely_long(config: TokenizeConfig) -> bool:
 def start_on_tokenizer(config: TokenizeConfig) -> None:
     """This only fills caches. Errors are left for the flow to meet and report."""
 
-    def prepare(contents: dict[str, bytes], with_engines: bool) -> None:
+    def prepare(fetched: files.Fetched, with_engines: bool) -> None:
         with suppress(Exception):
-            tokenizer = find_tokenizer(config, contents)
-            if with_engines and not tokenizer.spec.objection:
+            tokenizer = find_tokenizer(config, fetched)
+            if with_engines and tokenizer.spec.engine == "fastokens":  # the others load with the GIL
                 load_engines(tokenizer.spec, wants_fast=True, contents=tokenizer.files)
 
     # What imports anything stays in this thread: two threads that import at once can see half-loaded modules.

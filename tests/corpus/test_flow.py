@@ -1,5 +1,6 @@
 """The whole command, on a real Prefect server."""
 
+import itertools
 import json
 import os
 import signal
@@ -10,6 +11,11 @@ import httpx
 import psutil
 import pytest
 
+from feedmill.core import storage
+from feedmill.core.errors import TransientStorageError
+from feedmill.core.publish.early_join import EarlyJoin
+from feedmill.core.publish.outputs import Output
+from feedmill.core.publish.publisher import Publisher
 from support import FEEDMILL, cli, free_port, wait_for
 from support.corpus import GPT2, dataset_files, folder_of, read_texts, some_texts
 from support.files import jsonl, put
@@ -172,3 +178,37 @@ def test_a_signal_stops_the_run_and_its_workers_and_publishes_nothing(prefect, r
     assert process.communicate(timeout=30)[1] == "Error: Interrupted. Run again to go on from the finished subsets.\n"
     assert process.returncode == 130
     assert dataset_files() == {}
+
+
+@pytest.mark.parametrize("more", [[], ["valid_fraction=0.3"]], ids=["plain", "mix"])
+def test_subsets_that_were_joined_early_give_the_same_files_and_are_not_copied_again(prefect, monkeypatch, more):
+    put("in.jsonl", TEXTS)
+    with monkeypatch.context() as patched:
+        patched.setattr(EarlyJoin, "take", lambda *_: None)
+        cli(*words("output_prefix=alone/c", *more))
+    monkeypatch.setattr("feedmill.core.publish.staging.Staging.join", None)
+    assert cli(*words("subset_mb=0.0005", "workers=2", *more)).status == 0
+    assert (dataset_files(), cli("verify", "out/c").status) == (dataset_files("alone"), 0)
+    put("in.jsonl", [*TEXTS, "one more"])
+    assert cli(*words("subset_mb=0.0005", "--json", *more)).json["subsets"]["reused"] > 1
+    assert (cli("verify", "out/c").status, Path("out/.feedmill/c/early").exists()) == (0, False)
+
+
+def test_an_early_join_that_meets_a_storage_error_leaves_the_work_to_the_merge(prefect, monkeypatch):
+    put("in.jsonl", TEXTS)
+    reads, read_once = itertools.count(), storage.read_once
+
+    def failing_once(uri):
+        if next(reads) == 2:
+            raise TransientStorageError("stale")
+        return read_once(uri)
+
+    monkeypatch.setattr(storage, "read_once", failing_once)
+    assert cli(*words("subset_mb=0.0005", "workers=2")).status == 0
+    assert read_texts() == TEXTS
+
+
+def test_an_outputs_next_owner_removes_what_a_killed_run_had_joined():
+    put("out/.feedmill/c/early/left.part", b"tokens")
+    with Publisher(Output.at_prefix(os.path.abspath("out/c")), "tokenize"):
+        assert not Path("out/.feedmill/c/early").exists()

@@ -1,11 +1,13 @@
 """The right to write an output, and what a job does with it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from feedmill.core import storage
-from feedmill.core.errors import AccountingError, ConfigError
+from feedmill.core.errors import AccountingError, ConfigError, FeedmillError
 from feedmill.core.publish import ownership
+from feedmill.core.publish.early_join import EarlyJoin
 from feedmill.core.publish.outputs import Journal, Output
 from feedmill.core.publish.staging import Staging
 from feedmill.core.publish.swapping import Swap
@@ -42,12 +44,13 @@ class Publisher:
 
     def __init__(self, output: Output, job: str | None) -> None:
         self.output, self._job = output, job
-        self._swap = Swap(output, self.check_locks)
+        self._swap, self.early_join = Swap(output, self.check_locks), EarlyJoin(output)
         self._locks: list[locks.Lock] = []
         try:
             self._locks.append(locks.acquire(output.lock_uri, output.prefix))
             if output.work_folder != output.control_folder:
                 self._locks.append(locks.acquire(storage.join(output.work_folder, "work-lock"), output.work_folder))
+            self.early_join.clear()
             self._recover()
             if (manifest := output.read_manifest()) and job not in (None, manifest.job):
                 raise ConfigError(f"{output.prefix} holds the output of feedmill {manifest.job}. Choose another.")
@@ -60,7 +63,7 @@ class Publisher:
 
     def __setstate__(self, state: tuple[Output, str | None, list[locks.Lock]]) -> None:
         self.output, self._job, self._locks = state
-        self._swap = Swap(self.output, self.check_locks)
+        self._swap, self.early_join = Swap(self.output, self.check_locks), EarlyJoin(self.output)
 
     def __enter__(self) -> Self:
         return self
@@ -69,6 +72,9 @@ class Publisher:
         self.release()
 
     def release(self) -> None:
+        with suppress(FeedmillError):  # the next owner tries again
+            if self._locks:
+                self.early_join.clear()
         while self._locks:
             self._locks.pop().release()
 
@@ -93,7 +99,7 @@ class Publisher:
         if earlier and earlier.key == known["key"] and len(ownership.intact_files(output)) == len(earlier.outputs):
             self.was_unchanged = True
             return model(**dict(earlier) | known)
-        staging = Staging(output, earlier)
+        staging = Staging(output, earlier, self.early_join)
         try:
             report = model(**known | (write(staging) or {}) | staging.report_fields())
             check_accounts(report, staging.owed)

@@ -11,6 +11,7 @@ from feedmill.core import progress, storage
 from feedmill.core.errors import FeedmillError
 from feedmill.core.hashing import hash_blocks, key_of
 from feedmill.core.publish import ownership
+from feedmill.core.publish.early_join import EarlyJoin
 from feedmill.core.publish.outputs import Journal, Output
 from feedmill.core.report.manifest import Counts, OutputFile, Report
 from feedmill.core.storage import FileInfo, Write
@@ -38,9 +39,9 @@ class NewFile:
 
 
 class Staging:
-    def __init__(self, output: Output, earlier: Report | None) -> None:
+    def __init__(self, output: Output, earlier: Report | None, early_join: EarlyJoin) -> None:
         """`earlier` is the published manifest, if its files may be kept."""
-        self.output, self.earlier = output, earlier
+        self.output, self.earlier, self._early_join = output, earlier, early_join
         self._intact = ownership.intact_files(output) if earlier and earlier.file_keys else {}
         self._abandons: list[Callable[[], None]] = []
         self._new: dict[str, storage.Ticket] = {}
@@ -79,6 +80,11 @@ class Staging:
 
     def join_work(self, path: str, stage: Stage, receipts: Sequence[Receipt], role: str) -> None:
         """The work files of one role, back to back."""
+        if joined := self._early_join.take(receipts, role, scratch := self.output.scratch_uri(path)):
+            self._abandons.append(partial(storage.remove, scratch))
+            self._new[path] = []
+            self.files[path] = OutputFile(path=path, size_bytes=joined.size_bytes, sha256=joined.digest)
+            return
         files, hashes = [receipt.files[role] for receipt in receipts], dict[str, Any]()
         if len(files) == 1 and files[0].is_final:
             hashes = {"sha256": files[0].content_hash}

@@ -127,7 +127,7 @@ class Chats(SampleHandler):
         self.fields = self._reader.fields
         variables = tokenizer.special_tokens | (config.chat_template_kwargs or {})
         self._render = Renderer(_load_templates(config, tokenizer), variables)
-        self._special_tokens = tokenizer.control_tokens
+        self._special_tokens = list(tokenizer.control_ids)
         self._shapes = {
             name: self._shape_of(name) for name in ("default", "tool_use") if name in self._render.templates
         }

@@ -38,6 +38,10 @@ class Handler(ABC):
     labels_of: dict[str, str] = {}
     dtype: str
     python_seconds_per_mb: float
+    takes_texts = False
+    """Whether `encode` also takes `Texts`, in place of the samples that `prepare` would make of their records."""
+    eod: tuple[str, int] | None = None
+    """The token that ends plain documents, and its id."""
 
     def recipe(self) -> dict[str, Any]:
         """Whatever decides the bytes and is in neither the config nor the tokenizer."""

@@ -1,11 +1,13 @@
 """Sending each document to training or to validation, by its text alone."""
 
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from feedmill.corpus.handlers.base import Encoded, Handler
-from feedmill.corpus.readers.rows import Record
+from feedmill.corpus.readers.rows import Record, Texts
 from feedmill.corpus.tokenizer.encoder import Encoder
 
 TRAIN, VALID = SPLITS = ("train", "valid")
@@ -17,23 +19,31 @@ class Splitting(Handler):
     def __init__(self, inner: Handler, valid_fraction: float, seed: int) -> None:
         self._inner, self._valid_below, self._seed = inner, round(valid_fraction * 2**64), seed
         self.fields, self.dtype, self.python_seconds_per_mb = inner.fields, inner.dtype, inner.python_seconds_per_mb
+        self.takes_texts, self.eod = inner.takes_texts, inner.eod
         (self._key,), (self._dataset,) = inner.fields.names, inner.datasets
         self.datasets = [f"{split}_{self._dataset}" for split in SPLITS]
 
     def recipe(self) -> dict[str, Any]:
         return self._inner.recipe() | {"valid_fraction": self._valid_below, "valid_seed": self._seed}
 
+    def warnings(self, counts: dict[str, int]) -> list[str]:
+        return self._inner.warnings(counts)
+
+    def _is_valid(self, text: str) -> bool:
+        return bool(self._valid_below) and xxhash.xxh3_64_intdigest(text.encode(), self._seed) < self._valid_below
+
     def prepare(self, record: Record) -> tuple[bool, Any]:
         sample, text = self._inner.prepare(record), record[self._key]
-        text = text if isinstance(text, str) else "".join(text)
-        return xxhash.xxh3_64_intdigest(text.encode(), self._seed) < self._valid_below, sample
+        return self._is_valid(text if isinstance(text, str) else "".join(text)), sample
 
-    def encode(self, samples: list[tuple[bool, Any]], encoder: Encoder) -> Encoded:
-        whole = Encoded({})
-        for is_valid, name in enumerate(self.datasets):
-            if places := [at for at, sample in enumerate(samples) if sample[0] == is_valid]:
-                encoded = self._inner.encode([samples[at][1] for at in places], encoder)
+    def encode(self, samples: list[Any], encoder: Encoder) -> Encoded:
+        whole, are_texts = Encoded({}), isinstance(samples, Texts)
+        sides, inner = (map(self._is_valid, samples), samples) if are_texts else zip(*samples, strict=True)
+        is_valid = np.fromiter(sides, bool)
+        for name, flags in zip(self.datasets, (~is_valid, is_valid), strict=True):
+            if len(places := np.flatnonzero(flags)):
+                encoded = self._inner.encode(type(samples)(compress(inner, flags.tolist())), encoder)
                 whole.datasets[name] = encoded.datasets[self._dataset]
-                whole.rejects |= {places[at]: why for at, why in encoded.rejects.items()}
+                whole.rejects |= {int(places[at]): why for at, why in encoded.rejects.items()}
                 whole.counts.update(encoded.counts)
         return whole

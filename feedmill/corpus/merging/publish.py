@@ -21,6 +21,8 @@ from feedmill.corpus.megatron.names import SUFFIXES, DatasetsOutput
 from feedmill.corpus.merging.inputs import group_inputs
 from feedmill.corpus.report import Ingredient, MergeReport
 
+TOKENIZER_KEYS = ("name", "fingerprint", "file_fingerprint")
+
 
 @dataclass(frozen=True)
 class MergePlan:
@@ -64,10 +66,20 @@ def _check_groups(groups: dict[str, list[str]]) -> Counts:
     return add_counts(counts)
 
 
+def _one_tokenizer(by_output: dict[str, dict[str, str]]) -> dict[str, str] | None:
+    """A tokenizer's fingerprint changes when a release first gives it a fast engine. Its report then has both."""
+    newer = {each.get("file_fingerprint"): each["fingerprint"] for each in by_output.values()}
+    distinct = {newer.get(each["fingerprint"], each["fingerprint"]): prefix for prefix, each in by_output.items()}
+    if len(distinct) > 1:
+        described = ", but ".join(f"{prefix} with {by_output[prefix]['name']}" for prefix in distinct.values())
+        raise InputError(f"The inputs were made with different tokenizers: {described}. Tokenize them alike.")
+    return max(by_output.values(), key=len, default=None)
+
+
 def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[str, OutputFile]]:
     """What manifests beside the inputs know: their one tokenizer, and each file's hashes."""
     sizes = {storage.real(file.uri): file.size_bytes for file in files}
-    by_fingerprint: dict[str, tuple[str, str]] = {}
+    tokenizers: dict[str, dict[str, str]] = {}
     known: dict[str, OutputFile] = {}
     for output in DatasetsOutput.near(sizes):
         if storage.stat(output.journal_uri):
@@ -76,11 +88,8 @@ def _read_manifests(files: list[FileInfo]) -> tuple[dict[str, str] | None, dict[
         listed = {output.uri(f.path): f for f in outputs if sizes.get(output.uri(f.path)) == f.size_bytes}
         known |= listed
         if listed and (tokenizer := getattr(manifest, "tokenizer", None)):
-            by_fingerprint.setdefault(tokenizer["fingerprint"], (output.prefix, tokenizer["name"]))
-    if len(by_fingerprint) > 1:
-        described = ", but ".join(f"{prefix} with {name}" for prefix, name in by_fingerprint.values())
-        raise InputError(f"The inputs were made with different tokenizers: {described}. Tokenize them alike.")
-    return next(({"name": name, "fingerprint": key} for key, (_, name) in by_fingerprint.items()), None), known
+            tokenizers[output.prefix] = {key: tokenizer[key] for key in TOKENIZER_KEYS if tokenizer.get(key)}
+    return _one_tokenizer(tokenizers), known
 
 
 def plan_merge(config: MergeConfig) -> MergePlan:

@@ -3,6 +3,8 @@
 import json
 import re
 from contextlib import suppress
+from functools import partial
+from typing import cast
 
 from feedmill.core.errors import InputError
 from feedmill.core.reading import cutting
@@ -12,7 +14,7 @@ from feedmill.core.reading.cutting import Subset, SubsetReader, read_head
 from feedmill.core.reading.reasons import NOT_UTF8
 from feedmill.core.storage import FileInfo
 from feedmill.corpus.readers import json_rows, table_rows
-from feedmill.corpus.readers.rows import Fields, RowReader
+from feedmill.corpus.readers.rows import BlockReader, Fields, RowReader, in_blocks
 
 FORMATS = {"jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "arrow": "arrow", "json": "jsonl"}
 FORMATS |= {"csv": "csv", "tsv": "csv", "txt": "text"}
@@ -58,19 +60,27 @@ def cut_file(
     return cutting.cut_lines(file, subset_bytes, {"format": kind})
 
 
-def read_rows(reader: SubsetReader, fields: Fields) -> RowReader:
+def read_blocks(reader: SubsetReader, fields: Fields, as_texts: bool) -> BlockReader:
+    """With `as_texts`, there is one field, and records in which it is a text may come many at once."""
     subset = reader.subset
+    rows: BlockReader
     if (kind := subset.layout["format"]) == "parquet":
-        return (yield from table_rows.read_parquet(reader, fields))
+        return (yield from table_rows.read_parquet(reader, fields, as_texts))
     with reader.stream(has_lines=kind not in ("json_array", "arrow")) as stream:
         if kind == "jsonl":
-            rows = json_rows.read_json_lines(stream, fields)
+            exactly, quickly = partial(json_rows.read_json_lines, fields), partial(json_rows.json_texts, fields)
+            rows = in_blocks(stream, quickly, exactly) if as_texts else exactly(stream)
         elif kind == "json_array":
             rows = json_rows.read_json_array(stream, subset.file.uri, fields)
         elif kind == "csv":
             rows = table_rows.read_csv(stream, subset, fields)
         elif kind == "arrow":
-            rows = table_rows.read_arrow(stream, subset.file.uri, fields)
+            rows = table_rows.read_arrow(stream, subset.file.uri, fields, as_texts)
         else:
-            rows = table_rows.read_text(stream, subset.start == 0)
+            exactly = partial(table_rows.read_text, subset.start == 0)
+            rows = in_blocks(stream, table_rows.plain_texts, exactly) if as_texts else exactly(stream)
         return (yield from rows)
+
+
+def read_rows(reader: SubsetReader, fields: Fields) -> RowReader:
+    return cast(RowReader, read_blocks(reader, fields, as_texts=False))

@@ -1,16 +1,19 @@
 """JSON Lines and JSON arrays. Each record is what its own parse gives, whatever its neighbours hold."""
 
+import functools
 import io
 import json
 import re
-from typing import BinaryIO
+from operator import attrgetter
+from typing import Any, BinaryIO
 
+import numpy as np
 import orjson
 
 from feedmill.core import limits
 from feedmill.core.errors import InputError
 from feedmill.core.reading.reasons import MALFORMED, NOT_UTF8, Reject
-from feedmill.corpus.readers.rows import Fields, Record, RowReader
+from feedmill.corpus.readers.rows import Fields, Record, RowReader, Texts
 
 ARRAY_CHUNK_CHARACTERS = 2**20
 # A cut inside a literal, number or escape makes the parser fail no further than this from the end.
@@ -47,9 +50,33 @@ def _parse_exactly(line: bytes, fields: Fields) -> Record | Reject | None:
         return Reject(MALFORMED, "the JSON is nested too deeply, or holds a number with thousands of digits")
 
 
-def read_json_lines(stream: BinaryIO, fields: Fields) -> RowReader:
-    number, required, optional = 0, list(fields.required), fields.optional
-    for number, line in enumerate(stream, 1):
+def _has_only_whole_objects(block: bytes, objects: int) -> bool:
+    """Whether each line is one of them. msgspec would also take blank lines, and objects that share or span lines."""
+    data = np.frombuffer(block, np.uint8)
+    breaks = np.flatnonzero(data[:-1] == ord("\n"))
+    lasts = data[breaks - 1 - (data[breaks - 1] == ord("\r"))]
+    return len(breaks) + 1 == objects and bool((lasts == ord("}")).all() and (data[breaks + 1] == ord("{")).all())
+
+
+@functools.cache
+def _text_decoder(field: str) -> Any:
+    import msgspec
+
+    return msgspec.json.Decoder(msgspec.defstruct("Line", [("text", str)], rename={"text": field}, gc=False))
+
+
+def json_texts(fields: Fields, block: bytes) -> Texts | None:
+    """Other fields are skipped without being built."""
+    try:
+        texts = Texts(map(attrgetter("text"), _text_decoder(*fields.names).decode_lines(block)))
+    except (ValueError, RecursionError):
+        return None
+    return texts if _has_only_whole_objects(block, len(texts)) else None
+
+
+def read_json_lines(fields: Fields, stream: BinaryIO, lines_before: int = 0) -> RowReader:
+    number, required, optional = lines_before, list(fields.required), fields.optional
+    for number, line in enumerate(stream, lines_before + 1):
         try:
             record = orjson.loads(line)
             is_plain = type(record) is dict

@@ -1,9 +1,10 @@
 """What every reader takes and gives."""
 
+import io
 import json
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 from feedmill.core.errors import InputError
 from feedmill.core.limits import MOST_NESTING, is_nested_too_deeply
@@ -15,8 +16,31 @@ Row = tuple[int, Record | Reject, int]
 """A record's line number within its subset, the record or why it cannot be read, and its rough size in bytes."""
 RowReader = Generator[Row, None, int]
 """Yields a subset's rows, then returns how many lines it had."""
+BLOCK_BYTES = 2 * 2**20
 
 TOO_DEEP = Reject(MALFORMED, f"the JSON is nested too deeply, past the limit of {MOST_NESTING} levels")
+
+
+class Texts(list[str]):
+    """Neighbouring records whose one used field is a text. They skip all the work that is done for each record."""
+
+
+BlockReader = Generator[Row | tuple[int, Texts, int], None, int]
+"""Also yields `Texts`, each with the line of its first one."""
+
+
+def in_blocks(
+    stream: BinaryIO, quickly: Callable[[bytes], Texts | None], exactly: Callable[[BinaryIO, int], RowReader]
+) -> BlockReader:
+    """`quickly` gives one text for each line of a block, if it can. `exactly` gets the number of earlier lines."""
+    lines = 0
+    while block := stream.read(BLOCK_BYTES) + stream.readline():
+        if texts := quickly(block):
+            yield lines + 1, texts, len(block)
+            lines += len(texts)
+        else:
+            lines = yield from exactly(io.BytesIO(block), lines)
+    return lines
 
 
 def no_field(name: str, present: Iterable[str]) -> str:

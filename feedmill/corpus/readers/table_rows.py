@@ -1,7 +1,9 @@
 """CSV, Parquet, Arrow and text files. Cells stay as they are written: no type or null word is guessed."""
 
 import io
+from codecs import BOM_UTF8
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from feedmill.core import progress, storage
@@ -9,15 +11,22 @@ from feedmill.core.reading.compressions import compression_of
 from feedmill.core.reading.csv_files import find_dialect, parse_rows, refuse_late_header
 from feedmill.core.reading.cutting import Subset, SubsetReader, unreadable_as
 from feedmill.core.reading.reasons import EMPTY_ROW, NOT_UTF8, Reject
-from feedmill.corpus.readers.rows import Fields, RowReader
+from feedmill.corpus.readers.rows import BlockReader, Fields, RowReader, Texts
 
 ARROW_FILE_MAGIC = b"ARROW1"
 BATCH_ROWS = 256
 
 
-def read_text(stream: BinaryIO, is_file_start: bool) -> RowReader:
-    number = 0
-    for number, line in enumerate(stream, 1):
+def plain_texts(block: bytes) -> Texts | None:
+    with suppress(UnicodeDecodeError):
+        if not (block.startswith(BOM_UTF8) or block.endswith(b"\r")):
+            return Texts(block.decode().replace("\r\n", "\n").removesuffix("\n").split("\n"))
+    return None
+
+
+def read_text(is_file_start: bool, stream: BinaryIO, lines_before: int = 0) -> RowReader:
+    number = lines_before
+    for number, line in enumerate(stream, lines_before + 1):
         try:
             text = line.decode("utf-8-sig" if number == 1 and is_file_start else "utf-8")
         except UnicodeDecodeError:
@@ -64,12 +73,16 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _read_batches(batches: Iterable[Any], columns: list[str], fields: Fields) -> RowReader:
+def _read_batches(batches: Iterable[Any], columns: list[str], fields: Fields, as_texts: bool) -> BlockReader:
     number = 0
     for whole in batches:
         for start in range(0, whole.num_rows, BATCH_ROWS):
             progress.check()
             batch = whole.select(columns).slice(start, BATCH_ROWS)
+            if as_texts and str(batch[0].type) in ("string", "large_string") and not batch[0].null_count:
+                yield number + 1, Texts(batch[0].to_pylist()), batch.nbytes
+                number += batch.num_rows
+                continue
             size_bytes = batch.nbytes // batch.num_rows
             for record in batch.to_pylist():
                 number += 1
@@ -77,16 +90,16 @@ def _read_batches(batches: Iterable[Any], columns: list[str], fields: Fields) ->
     return number
 
 
-def read_parquet(reader: SubsetReader, fields: Fields) -> RowReader:
+def read_parquet(reader: SubsetReader, fields: Fields, as_texts: bool) -> BlockReader:
     subset = reader.subset
     with reader.parquet() as parquet:
         columns = fields.columns_of(subset.file.uri, parquet.schema_arrow.names)
         groups = list(range(subset.start, subset.end))
         batches = parquet.iter_batches(BATCH_ROWS, groups, columns, use_threads=False)
-        return (yield from _read_batches(batches, columns, fields))
+        return (yield from _read_batches(batches, columns, fields, as_texts))
 
 
-def read_arrow(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
+def read_arrow(stream: BinaryIO, uri: str, fields: Fields, as_texts: bool) -> BlockReader:
     """An Arrow stream, as `datasets` writes, or an Arrow file, which is a stream between a header and a footer."""
     import pyarrow.ipc
 
@@ -95,6 +108,6 @@ def read_arrow(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
             with io.BytesIO(stream.read()) if compression_of(uri) else storage.open_file(uri) as file:
                 table = pyarrow.ipc.open_file(file)
                 batches = map(table.get_batch, range(table.num_record_batches))
-                return (yield from _read_batches(batches, fields.columns_of(uri, table.schema.names), fields))
+                return (yield from _read_batches(batches, fields.columns_of(uri, table.schema.names), fields, as_texts))
         reader = pyarrow.ipc.open_stream(stream)
-        return (yield from _read_batches(reader, fields.columns_of(uri, reader.schema.names), fields))
+        return (yield from _read_batches(reader, fields.columns_of(uri, reader.schema.names), fields, as_texts))

@@ -13,8 +13,9 @@ from tokenizers import Tokenizer
 
 from feedmill.core.errors import ExitStatus, first_line
 from feedmill.corpus.tokenizer.description import Described, Description
-from feedmill.corpus.tokenizer.files import as_folder, import_transformers
-from feedmill.corpus.tokenizer.shapes import probe_texts, shape_objection
+from feedmill.corpus.tokenizer.files import PIPELINE_FILE, as_folder, hash_files, import_transformers
+from feedmill.corpus.tokenizer.sentencepiece_model import SentencePieceModel
+from feedmill.corpus.tokenizer.shapes import fast_library, probe_texts, shape_objection
 
 
 def load_with_transformers(folder: str, trust_remote_code: bool) -> Any:
@@ -56,9 +57,8 @@ def _has_own_code(auto: Any) -> bool:
     )
 
 
-def _pipeline_from_file(file: Path, auto: Any) -> str:
-    """The file, with the added tokens that only the configuration holds."""
-    text = file.read_text("utf-8")
+def _with_configured_tokens(text: str, auto: Any) -> str:
+    """A pipeline, with the added tokens that only the configuration holds."""
     tokenizer = Tokenizer.from_str(text)
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     further = {number: token for number, token in auto.added_tokens_decoder.items() if token.content not in known}
@@ -86,27 +86,48 @@ def _as_configured(ids: list[int], token_id: int | None, wanted: object) -> list
     return [token_id, *ids] if wanted else [other for other in ids if other != token_id]
 
 
+def _difference(auto: Any, reference: Tokenizer, prefix: list[int], suffix: list[int]) -> str | None:
+    """How transformers departs from the pipeline."""
+
+    def shown(ids: list[int]) -> str:
+        return " ".join(map(str, map(reference.id_to_token, ids))) or "nothing"
+
+    differences, (their_prefix, their_suffix) = [], _wrapping(auto.backend_tokenizer)
+    for where, ours, theirs in (("before", prefix, their_prefix), ("after", suffix, their_suffix)):
+        if ours != theirs:
+            differences.append(f"{where} each text it puts {shown(theirs)}, where the files put {shown(ours)}")
+    for text in sorted(probe_texts([]), key=len):
+        ours, theirs = reference.encode(text, add_special_tokens=False).ids, auto.encode(text, add_special_tokens=False)
+        if ours != theirs:
+            differences.append(f"for {text!r:.40} it gives the ids {theirs[:12]}, where the files give {ours[:12]}")
+            break
+    return ", and ".join(differences) or None
+
+
 def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Description, str]:
     """The description, and the pipeline as JSON if workers can do without transformers."""
     opened = _watch_opened_files()
+    pieces = SentencePieceModel.alone_in(folder)
     auto = load_with_transformers(str(folder), trust_remote_code)
     file, config_file = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    uses_file = source == "file" and file.exists()
-    tokens = {role: token for role, token in auto.special_tokens_map.items() if isinstance(token, str)}
+    uses_file = source == "file" and (file.exists() or bool(pieces))
+    tokens = pieces.special_tokens() if pieces else {}
+    tokens |= {role: token for role, token in auto.special_tokens_map.items() if isinstance(token, str)}
     vocabulary = auto.get_vocab()
     if vocabulary.keys() <= set(auto.all_special_tokens):
         raise ValueError("it has no vocabulary file")
 
     def description(ids: dict[str, int], **details: Any) -> Description:
         special_ids = {role: ids[token] for role, token in tokens.items() if token in ids}
-        added = [token.content for token in auto.added_tokens_decoder.values() if token.special]
+        controls = {token.content for token in auto.added_tokens_decoder.values() if token.special}
+        controls = {token for token in (*controls, *tokens.values()) if token.strip("<[|]>").lower() != "unk"}
         templates = auto.chat_template or {}
         return Description(
             vocab_size=len(ids),
             max_id=max(ids.values()),
             special_ids=special_ids,
             special_tokens=tokens,
-            control_tokens=sorted({*added, *tokens.values()} - {""}),
+            control_ids={token: ids[token] for token in sorted(controls & ids.keys())},
             chat_templates={"default": templates} if isinstance(templates, str) else templates,
             **details,
         )
@@ -117,7 +138,10 @@ def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Descri
 
     if _has_own_code(auto):
         return run_by_transformers("its class has code of its own")
-    pipeline = _pipeline_from_file(file, auto) if uses_file else auto.backend_tokenizer.to_str()
+    if uses_file:
+        pipeline = _with_configured_tokens(pieces.pipeline() if pieces else file.read_text("utf-8"), auto)
+    else:
+        pipeline = auto.backend_tokenizer.to_str()
     reference = Tokenizer.from_str(pipeline)
     reference.no_truncation()
     reference.no_padding()
@@ -134,13 +158,12 @@ def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Descri
         config = json.loads(config_file.read_bytes())
         prefix = _as_configured(prefix, vocabulary.get(tokens.get("bos_token", "")), config.get("add_bos_token"))
         suffix = _as_configured(suffix, vocabulary.get(tokens.get("eos_token", "")), config.get("add_eos_token"))
-    differing = (
-        text
-        for text in probe_texts([])
-        if auto(text)["input_ids"] != [*prefix, *reference.encode(text, add_special_tokens=False).ids, *suffix]
-    )
-    details = {"prefix_ids": prefix, "suffix_ids": suffix, "differs_on": min(differing, key=len, default=None)}
-    return description(vocabulary, objection=objection, **details), pipeline if objection else json.dumps(written_out)
+    details = {"prefix_ids": prefix, "suffix_ids": suffix, "difference": _difference(auto, reference, prefix, suffix)}
+    if objection:
+        return description(vocabulary, objection=objection, **details), pipeline
+    as_in_file = hash_files({PIPELINE_FILE: pipeline.encode()})
+    fast = description(vocabulary, fast_library=fast_library(written_out), file_fingerprint=as_in_file, **details)
+    return fast, json.dumps(written_out)
 
 
 def main(folder: str, source: str, trust: str, result_path: str) -> None:

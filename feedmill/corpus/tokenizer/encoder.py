@@ -1,6 +1,8 @@
 """Encoding a batch with the fastest engine at hand, and checking a sample of it against the reference."""
 
+import sys
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,8 +11,20 @@ from feedmill.corpus.ragged import Integers, Ragged
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.engines import Engines
 
-# The reference needs about 100 bytes a token, so of a longer text only the start is checked.
 MOST_CHECKED_CHARACTERS = 2**20
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Which of the fast engine's texts the reference encodes too."""
+
+    share: float = 0
+    first_characters: int = 0
+    """How much of the batch's first text, whatever the share."""
+
+    def characters_of(self, is_drawn: bool) -> int:
+        """The reference needs about 100 bytes a token, so of a long text it gets only the start."""
+        return sys.maxsize if self.share == 1 else MOST_CHECKED_CHARACTERS if is_drawn else self.first_characters
 
 
 class EngineMismatchError(FeedmillError):
@@ -20,15 +34,14 @@ class EngineMismatchError(FeedmillError):
 class Encoder:
     """Serves one batch, and counts what it did."""
 
-    def __init__(self, spec: TokenizerSpec, engines: Engines, check_share: float, check_first: bool) -> None:
-        self._spec, self._engines = spec, engines
-        self._check_share, self._check_first = check_share, check_first
+    def __init__(self, spec: TokenizerSpec, engines: Engines, sampling: Sampling | None = None) -> None:
+        self._spec, self._engines, self._sampling = spec, engines, sampling or Sampling()
         self.counts: Counter[str] = Counter()
 
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged:
         if not self._engines.fast or not texts:
             return self._engines.reference.encode(texts, with_special)
-        bare, routed = self._engines.fast.encode(texts, self._engines.reference)
+        bare, routed = self._engines.fast.encode(texts, self._engines.reference.encode)
         self.counts.update(fast_texts=len(texts) - routed, routed_texts=routed)
         self._check_sample(texts, bare)
         return bare.wrap(self._spec.prefix_ids, self._spec.suffix_ids) if with_special else bare
@@ -39,18 +52,18 @@ class Encoder:
         return None if offsets is None else np.array(offsets, np.int64).reshape(-1, 2)
 
     def _check_sample(self, texts: list[str], bare: Ragged) -> None:
+        assert self._engines.fast
         # Seeded by the batch itself, so that a rerun checks the same texts.
-        is_chosen = np.random.default_rng([len(texts), len(bare.ids)]).random(len(texts)) < self._check_share
-        is_chosen[0] |= self._check_first
-        chosen = np.flatnonzero(is_chosen)
-        for number, start, end in zip(chosen, bare.starts[chosen], bare.ends[chosen], strict=True):
-            self._check(texts[number], bare.ids[start:end])
+        is_drawn = np.random.default_rng([len(texts), len(bare.ids)]).random(len(texts)) < self._sampling.share
+        chosen = np.union1d(np.flatnonzero(is_drawn), np.arange(min(self._sampling.first_characters, 1)))
+        if not len(chosen):
+            return
+        sample = [texts[at][: self._sampling.characters_of(is_drawn[at])] for at in chosen]
+        reference = self._engines.reference.encode
+        found, right = bare.take(chosen), reference(sample)
+        for at, text, own, theirs in zip(chosen, sample, found.slices(), right.slices(), strict=True):
+            is_cut = len(text) < len(texts[at])
+            ids = self._engines.fast.encode([text], reference)[0].ids if is_cut else found.ids[own]
+            if not np.array_equal(ids, right.ids[theirs]):
+                raise EngineMismatchError(f"the fast engine gave wrong ids for the text that starts {text[:80]!r}")
         self.counts.update(sampled_texts=len(chosen))
-
-    def _check(self, text: str, ids: Integers) -> None:
-        if len(text) > MOST_CHECKED_CHARACTERS and self._check_share < 1:
-            assert self._engines.fast
-            text = text[:MOST_CHECKED_CHARACTERS]
-            ids = self._engines.fast.encode([text], self._engines.reference)[0].ids
-        if not np.array_equal(ids, self._engines.reference.encode([text]).ids):
-            raise EngineMismatchError(f"the fast engine gave wrong ids for the text that starts {text[:80]!r}")

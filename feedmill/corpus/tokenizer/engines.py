@@ -1,15 +1,11 @@
 """The engines that turn text into ids. Each process builds its own, once, from the work folder's files."""
 
 import os
-import re
 import threading
-import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, cast
 
-import numpy as np
-import orjson
 from tokenizers import AddedToken, Tokenizer
 
 from feedmill.core.errors import ConfigError, NotReadyError, first_line
@@ -17,10 +13,13 @@ from feedmill.core.hashing import key_of
 from feedmill.corpus.ragged import Ragged
 from feedmill.corpus.tokenizer import files
 from feedmill.corpus.tokenizer.description import TokenizerSpec
-from feedmill.corpus.tokenizer.resolve import PIPELINE_FILE, ResolvedTokenizer, hash_files
+from feedmill.corpus.tokenizer.fast import FastEngine
+from feedmill.corpus.tokenizer.files import PIPELINE_FILE, hash_files
+from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer
 from feedmill.corpus.tokenizer.shapes import probe_texts
 
 MOST_LOADED = 3
+MOST_PROBED_TOKENS = 1000  # Gemma has thousands that are all alike
 # The reference holds about 100 bytes a token while it encodes, so it gets a batch in this many parts.
 REFERENCE_PARTS = 4
 
@@ -38,12 +37,13 @@ def _as_special(words: list[str]) -> list[AddedToken]:
 
 
 class PipelineReference:
-    def __init__(self, pipeline: str, spec: TokenizerSpec) -> None:
-        self._tokenizer, self._spec = Tokenizer.from_str(pipeline), spec
+    def __init__(self, pipeline: bytes, spec: TokenizerSpec) -> None:
+        self._tokenizer, self._spec = Tokenizer.from_buffer(pipeline), spec
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.post_processor = None  # its ids are in the spec, and it would trim offsets
         self._tokenizer.add_special_tokens(_as_special(spec.stop_words))
+        self._tokenizer.encode_special_tokens = spec.spells_control_tokens
 
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged:
         step = len(texts) // REFERENCE_PARTS + 1
@@ -71,11 +71,12 @@ class TransformersReference:
         with files.as_folder(contents) as folder:
             self._tokenizer = load_with_transformers(folder, spec.trust_remote_code)
         self._tokenizer.add_tokens(_as_special(spec.stop_words), special_tokens=True)
+        self._options = {"split_special_tokens": True} if spec.spells_control_tokens else {}
         self._lock = threading.Lock()  # a class with code of its own may keep state between calls
 
     def encode(self, texts: list[str], with_special: bool = False) -> Ragged:
         with self._lock:
-            encodings = (self._tokenizer(text, add_special_tokens=with_special) for text in texts)
+            encodings = (self._tokenizer(text, add_special_tokens=with_special, **self._options) for text in texts)
             return Ragged.from_lists([each["input_ids"] for each in encodings])
 
     def decode(self, ids: list[int]) -> str:
@@ -89,57 +90,6 @@ class TransformersReference:
             return None
         with self._lock:
             return list(self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"])
-
-
-class FastEngine:
-    def __init__(self, pipeline: str, spec: TokenizerSpec) -> None:
-        import fastokens
-
-        core = orjson.loads(pipeline) | dict.fromkeys(["post_processor", "decoder", "truncation", "padding"])
-        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
-        core["added_tokens"] = [token for token in core["added_tokens"] if token["content"] not in spec.stop_words] + [
-            {"id": spec.token_ids[word], "content": word, **flags} for word in dict.fromkeys(spec.stop_words)
-        ]
-        self._tokenizer = fastokens.Tokenizer.from_json_str(orjson.dumps(core).decode())
-        self.added_tokens = [token["content"] for token in core["added_tokens"]]
-        # Where added tokens overlap, the reference matches those that are not normalized first; fastokens does not.
-        normalized = [token["content"] for token in core["added_tokens"] if token["normalized"]]
-        is_mixed = 0 < len(normalized) < len(self.added_tokens)
-        self._has_nfc = core["normalizer"] == {"type": "NFC"}
-        forms = {*normalized, *map(self._normalize, normalized)}
-        self._risky = re.compile("|".join(map(re.escape, forms))) if is_mixed else None
-
-    def _normalize(self, text: str) -> str:
-        return unicodedata.normalize("NFC", text) if self._has_nfc else text
-
-    def _is_risky(self, text: str) -> bool:
-        assert self._risky
-        return bool(self._risky.search(text) or (self._has_nfc and self._risky.search(self._normalize(text))))
-
-    def _encode_or_halve(self, texts: list[str], reference: Reference, routed: list[str]) -> list[Ragged]:
-        try:
-            ids, offsets = self._tokenizer.encode_batch_flat(texts)
-        except (KeyboardInterrupt, SystemExit, MemoryError):
-            raise
-        except BaseException:  # a Rust panic is no Exception
-            if len(texts) == 1:
-                routed += texts
-                return [reference.encode(texts)]
-            halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
-            return [part for half in halves for part in self._encode_or_halve(half, reference, routed)]
-        return [Ragged(np.frombuffer(ids, "<i4"), np.diff(np.frombuffer(offsets, "<i8")))]
-
-    def encode(self, texts: list[str], reference: Reference) -> tuple[Ragged, int]:
-        """The ids, and how many texts went to the reference because this engine fails on them or may be wrong."""
-        risky = [number for number, text in enumerate(texts) if self._is_risky(text)] if self._risky else []
-        routed = [texts[number] for number in risky]
-        parts, start = [], 0
-        for number in [*risky, len(texts)]:
-            parts += self._encode_or_halve(texts[start:number], reference, routed)
-            if number < len(texts):
-                parts.append(reference.encode([texts[number]]))
-            start = number + 1
-        return parts[0] if len(parts) == 1 else Ragged.concatenate(parts), len(routed)
 
 
 @dataclass(frozen=True)
@@ -157,7 +107,7 @@ def build_engines(spec: TokenizerSpec, contents: dict[str, bytes], wants_fast: b
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if spec.needs_transformers:
         return Engines(TransformersReference(contents, spec))
-    pipeline = contents[PIPELINE_FILE].decode()
+    pipeline = contents[PIPELINE_FILE]
     if spec.objection or not wants_fast:
         return Engines(PipelineReference(pipeline, spec))
     with ThreadPoolExecutor(1) as pool:  # fastokens loads without the GIL
@@ -166,8 +116,8 @@ def build_engines(spec: TokenizerSpec, contents: dict[str, bytes], wants_fast: b
     if error := loading.exception():
         return Engines(reference, note=f"The fast engine was not used: it refuses the tokenizer ({first_line(error)}).")
     fast = loading.result()
-    texts = probe_texts(fast.added_tokens)
-    results = fast.encode(texts, reference)[0].to_lists(), reference.encode(texts).to_lists()
+    texts = probe_texts(fast.added_tokens[:: len(fast.added_tokens) // MOST_PROBED_TOKENS + 1])
+    results = fast.encode(texts, reference.encode)[0].to_lists(), reference.encode(texts).to_lists()
     for text, ids, right_ids in zip(texts, *results, strict=True):
         if ids != right_ids:
             return Engines(reference, note=f"The fast engine was not used: it gives other ids for {text!r}.")
@@ -199,6 +149,15 @@ def with_tokens(tokenizer: ResolvedTokenizer, stop_words: list[str], named_token
     if missing := [token for token, number in token_ids.items() if number is None]:
         raise ConfigError(f"The template names the token {missing[0]}, which {spec.name} lacks. Check prompt_type.")
     return ResolvedTokenizer(spec.model_copy(update={"token_ids": token_ids}), tokenizer.files)
+
+
+def refuse_unspellable_tokens(tokenizer: ResolvedTokenizer) -> None:
+    """A Unigram model finds a special token in its own vocabulary, even when it is told not to look for it."""
+    spec = tokenizer.spec
+    reference = load_engines(spec, wants_fast=False, contents=tokenizer.files).reference
+    for token, ids in zip(spec.control_ids, reference.encode(list(spec.control_ids)).to_lists(), strict=True):
+        if spec.control_ids[token] in ids:
+            raise ConfigError(f"{spec.name} has no way to write {token} as plain text. Remove control_tokens=text.")
 
 
 def _read_stored(spec: TokenizerSpec) -> dict[str, bytes]:

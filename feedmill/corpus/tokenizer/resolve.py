@@ -13,16 +13,16 @@ from tempfile import NamedTemporaryFile
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, ExitStatus, FeedmillError
-from feedmill.core.hashing import content_hasher, hash_blocks, key_of
+from feedmill.core.hashing import key_of
 from feedmill.core.reading.listing import files_below
 from feedmill.core.report.manifest import library_versions
 from feedmill.core.storage.checked_json import read_checked, write_checked
 from feedmill.corpus.tokenizer import files
 from feedmill.corpus.tokenizer.description import Described, TokenizerSpec
+from feedmill.corpus.tokenizer.files import PIPELINE_FILE, Fetched, hash_files
 from feedmill.corpus.tokenizer.shapes import installation_objection
 
-DESCRIPTION_VERSION = 3
-PIPELINE_FILE = "pipeline.json"
+DESCRIPTION_VERSION = 5
 MISMATCH_FILE = "fast-engine-mismatch"
 
 _describing = threading.Lock()
@@ -40,10 +40,6 @@ class ResolvedTokenizer:
             if storage.read_if_present(uri := storage.join(self.spec.folder, path)) != data:
                 storage.write_bytes(uri, data)
         return self.spec
-
-
-def hash_files(contents: dict[str, bytes]) -> str:
-    return key_of({path: hash_blocks([data], content_hasher()) for path, data in sorted(contents.items())})
 
 
 def _run_describe(name: str, contents: dict[str, bytes], source: str, trust_remote_code: bool) -> bytes:
@@ -81,14 +77,15 @@ def _describe(name: str, contents: dict[str, bytes], source: str, trust_remote_c
 def resolve(
     name: str,
     work_folder: str | None,
-    source: str = "file",
+    source: str | None = None,
     engine: str = "auto",
     trust_remote_code: bool = False,
-    contents: dict[str, bytes] | None = None,
+    fetched: Fetched | None = None,
+    spells_control_tokens: bool = False,
 ) -> ResolvedTokenizer:
-    """Writes nothing to `work_folder`. `contents` are the tokenizer's files, if the caller has fetched them."""
-    contents = contents or files.fetch(name)
-    described = _describe(name, contents, source, trust_remote_code)
+    """Writes nothing to `work_folder`. A `source` that is given is meant, and gets no warning."""
+    fetched = fetched or files.fetch(name)
+    described = _describe(name, contents := fetched.contents, source or "file", trust_remote_code)
     description, pipeline = described.description, described.pipeline
     needed = {PIPELINE_FILE: pipeline} if pipeline else {path: contents[path] for path in description.own_files}
     fingerprint = hash_files(needed)
@@ -97,12 +94,14 @@ def resolve(
     objection = (
         ("engine is set to reference" if engine == "reference" else None)
         or description.objection
-        or installation_objection()
+        or installation_objection(description.fast_library)
         or mismatch
     )
     spec = TokenizerSpec(
-        **description.model_dump() | {"objection": objection or None},
+        **description.model_dump() | {"objection": objection or None} | ({"difference": None} if source else {}),
         name=name,
+        commit=fetched.commit,
+        spells_control_tokens=spells_control_tokens,
         mismatch=mismatch or None,
         fingerprint=fingerprint,
         folder=folder,

@@ -1,21 +1,22 @@
 import hashlib
 import json
-import random
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, processors
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
 from feedmill.core.reading.listing import glob
 from feedmill.corpus.ragged import Ragged
 from feedmill.corpus.tokenizer import engines
+from feedmill.corpus.tokenizer.files import hash_files
 from feedmill.corpus.tokenizer.resolve import resolve
-from feedmill.corpus.tokenizer.shapes import LLAMA3_PATTERN, QWEN_PATTERN, shape_objection
-from support import CASES, cli
+from feedmill.corpus.tokenizer.shapes import PATTERNS, shape_objection
+from support import cli
 from support.corpus import (
     BERT,
     GPT2,
@@ -24,6 +25,7 @@ from support.corpus import (
     XLMR,
     folder_of,
     ids_of,
+    merge,
     read_documents,
     reference,
     save_tokenizer,
@@ -31,41 +33,13 @@ from support.corpus import (
     tokenize,
 )
 from support.files import put
-
-
-def read_cases(name):
-    return [json.loads(line) for line in (CASES / "tokenizers" / name).read_bytes().splitlines()]
-
-
-HARD = {
-    row["id"]: row["text"] if "text" in row else "".join(part * times for part, times in row["parts"])
-    for row in read_cases("hard_texts.jsonl")
-}
-SHORT_HARD = [text for text in HARD.values() if len(text) <= 12_000]
-
-
-def random_unicode(count, seed=7):
-    rng = random.Random(seed)
-    ranges = [(0, 0x80), (0x20, 0x7F), (0x80, 0x900), (0x2000, 0x3100), (0x4E00, 0xD800), (0x10000, 0x20000)]
-    pieces = [" ", "  ", "\n", "\r\n", "\t", "'s", "'LL", "123", "45678", "e\u0301", "<|endoftext|>", "<|im_end|>"]
-
-    def piece():
-        return rng.choice(pieces) if rng.random() < 0.4 else chr(rng.randrange(*rng.choice(ranges)))
-
-    return ["".join(piece() for _ in range(rng.randint(1, 40))) for _ in range(count)]
+from support.tokenizers import HARD, SHORT_HARD, encode, random_unicode, read_cases, train
 
 
 @pytest.fixture(autouse=True)
 def _fast_engine_at_any_size(monkeypatch):
     monkeypatch.setattr("feedmill.corpus.plan.FAST_ENGINE_FROM_MB", 0)
     engines._loaded.clear()
-
-
-def encode(texts, **settings):
-    """With the sample check off, which would stop a run before a test could see its wrong ids."""
-    put("in.jsonl", texts)
-    report = tokenize(**{"check_share": 0} | settings)
-    return [document[0] if document else [] for document in read_documents()], report
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL, T5, BERT, XLMR])
@@ -82,54 +56,30 @@ def test_ids_equal_the_published_ones_and_the_reference(name):
 
 
 def test_a_text_on_which_the_fast_engine_panics_goes_to_the_reference():
-    class Panicky:
-        def encode_batch_flat(self, texts):
-            if "boom" in texts:
-                raise BaseException("panic")
-            return real.encode_batch_flat(texts)
+    def panicky(texts):
+        if "boom" in texts:
+            raise BaseException("panic")
+        return real(texts)
 
     resolved = resolve(folder_of(GPT2), work_folder=None)
     loaded = engines.build_engines(resolved.spec, resolved.files, wants_fast=True)
-    real, loaded.fast._tokenizer = loaded.fast._tokenizer, Panicky()
+    real, loaded.fast._encode = loaded.fast._encode, panicky
     texts = ["a", "boom", "b", "c", "d", "boom"]
-    ids, routed = loaded.fast.encode(texts, loaded.reference)
+    ids, routed = loaded.fast.encode(texts, loaded.reference.encode)
     assert (ids.to_lists(), routed) == (list(map(ids_of, texts)), 2)
 
 
-def train(pattern, normalizer=None, ignore_merges=False):
-    tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
-    tokenizer.normalizer = normalizer
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
-    )
-    trainer = trainers.BpeTrainer(
-        vocab_size=1500, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
-    )
-    tokenizer.train_from_iterator(SHORT_HARD + some_texts(200) + random_unicode(500, seed=1), trainer)
-    tokenizer.add_special_tokens(["<s>", "<|endoftext|>", "<|im_end|>"])
-    return tokenizer
-
-
-@pytest.mark.parametrize("shape", ["qwen", "llama3"])
-def test_the_qwen_and_llama3_shapes_run_fast_with_the_same_ids(shape):
-    if shape == "qwen":
-        tokenizer = train(QWEN_PATTERN, normalizers.NFC())
-    else:
-        tokenizer = train(LLAMA3_PATTERN, ignore_merges=True)
-        tokenizer.post_processor = processors.TemplateProcessing(
-            "<s> $A", None, [("<s>", tokenizer.token_to_id("<s>"))]
-        )
-    texts = SHORT_HARD + random_unicode(3000)
-    right = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
-    tokenizer.enable_truncation(5)
-    tokenizer.enable_padding(length=9)
-    ids, report = encode(texts, tokenizer_model=save_tokenizer(shape, tokenizer))
-    assert (report.tokenizer.engine, report.tokenizer.fast_texts) == ("fastokens", len(texts))
-    assert ids == right
+def test_a_stored_truncation_or_padding_is_not_applied():
+    tokenizer = train(PATTERNS["Llama 3"], ignore_merges=True)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", tokenizer.token_to_id("<s>"))])
+    right = [encoding.ids for encoding in tokenizer.encode_batch(SHORT_HARD)]
+    tokenizer.enable_truncation(5), tokenizer.enable_padding(length=9)
+    ids, report = encode(SHORT_HARD, tokenizer_model=save_tokenizer("t", tokenizer))
+    assert (report.tokenizer.engine, report.tokenizer.fast_texts, ids) == ("fastokens", len(right), right)
 
 
 def test_overlapping_added_tokens_go_to_the_reference():
-    tokenizer = train(QWEN_PATTERN)
+    tokenizer = train(PATTERNS["Qwen2"])
     tokenizer.add_tokens([AddedToken("<x>y", normalized=True), AddedToken("<x>", normalized=False)])
     texts = ["plain", "<x><x>y", "plain again"]
     ids, report = encode(texts, tokenizer_model=save_tokenizer("overlap", tokenizer))
@@ -191,7 +141,8 @@ def test_the_check_share_decides_how_much_is_compared():
 def test_the_file_wins_over_transformers_with_a_notice():
     ids, report = encode(["  1"], tokenizer=SMOL)
     assert ids == [[256, 33]]
-    assert "tokenizer_source=transformers" in report.warnings[0]
+    assert re.search(r"it gives the ids \[.*where the files give.*tokenizer_source=transformers", report.warnings[0])
+    assert encode(["  1"], tokenizer=SMOL, tokenizer_source="file")[1].warnings == []
     assert encode(["  1"], tokenizer=SMOL, tokenizer_source="transformers")[0] == [[216, 216, 33]]
 
 
@@ -264,3 +215,54 @@ def test_the_reference_checks_only_the_start_of_a_huge_first_text(monkeypatch):
     report = tokenize()
     assert (report.tokenizer.sampled_texts, report.datasets[0].tokens) == (1, 10**6 + 1)
     assert 10**5 < max(lengths) < 2 * 10**6
+
+
+def test_a_large_run_checks_a_smaller_share_and_still_every_file(monkeypatch):
+    monkeypatch.setattr("feedmill.corpus.plan.CHECKED_MB", 1e-9)
+    monkeypatch.setattr("feedmill.corpus.plan.MOST_FIRST_TEXTS_CHECKED", 2)
+    for number in range(5):
+        put(f"data/{number}.jsonl", ["long " * 500, *some_texts(1000, number)])
+    assert tokenize(input="data").tokenizer.sampled_texts == 5
+
+
+def sentencepiece_folder(**config):
+    import sentencepiece
+
+    options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "minloglevel": 2}
+    Path("pieces").mkdir()
+    with open("pieces/tokenizer.model", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(some_texts(500) + ["a   b    c"] * 50),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=400,
+            byte_fallback=True,
+            allow_whitespace_only_pieces=True,
+            **options,
+        )
+    if config:
+        put("pieces/tokenizer_config.json", json.dumps(config).encode())
+    return sentencepiece.SentencePieceProcessor(model_file="pieces/tokenizer.model")
+
+
+@pytest.mark.parametrize("config", [{}, {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}], ids=str)
+def test_a_folder_with_only_tokenizer_model_gives_the_ids_of_sentencepiece(config):
+    pieces, texts = sentencepiece_folder(**config), [" a  b", *some_texts(50, seed=3), *random_unicode(300)]
+    ids, report = encode(texts, tokenizer_model="pieces", append_eod=True)
+    assert (ids, report.tokenizer.engine) == (pieces.encode(texts, add_bos=bool(config), add_eos=True), "gigatoken")
+
+
+def test_a_tokenizer_model_of_another_kind_is_named_as_such():
+    put("ranks/tokenizer.model", b"IQ== 0\nIg== 1\n")
+    with pytest.raises(ConfigError, match=r"tokenizer\.model is no SentencePiece model"):
+        encode(["a"], tokenizer_model="ranks")
+
+
+def test_outputs_from_before_and_after_a_tokenizer_got_a_fast_engine_merge():
+    folder = save_tokenizer("t", train(PATTERNS["Tekken"]))
+    reports = [tokenize(input=put(f"{n}.jsonl", [n]), tokenizer_model=folder, output_prefix=f"out/{n}") for n in "cd"]
+    as_released = hash_files({"pipeline.json": Path(folder, "tokenizer.json").read_bytes()})
+    manifest = json.loads(Path("out/c.manifest.json").read_text())
+    manifest["tokenizer"] = {"name": folder, "fingerprint": as_released}
+    Path("out/c.manifest.json").write_text(json.dumps(manifest))
+    assert merge(input="out", output_prefix="all/c").tokenizer["fingerprint"] == reports[1].tokenizer.fingerprint
