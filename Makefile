@@ -48,6 +48,7 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/overheads.py $(CORPUS)
 	$(BIN)/python benchmarks/terabytes.py $(CORPUS)
 	$(BIN)/python benchmarks/instructions.py $(CORPUS)
+	$(BIN)/python benchmarks/chats.py $(CORPUS) $(MODELS)/tokenizers/qwen3
 	$(BIN)/python benchmarks/tables.py $(CENSUS)
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/captures.py

@@ -80,3 +80,5 @@ class PreviewConfig(TokenizeConfig):
 
     rows: int = Field(3, ge=0)
     """How many rows to show."""
+    reason: str | None = None
+    """Show only rows that are dropped for this reason, or that a report's `counts` has under this name."""

@@ -1,5 +1,6 @@
 """The keys of `tokenize`, and what follows from them. Their names are those of the tools that it replaces."""
 
+import datetime
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -45,6 +46,7 @@ HandlerName = Literal[
 InputFormat = Literal["auto", "jsonl", "parquet", "arrow", "csv", "tsv", "text"]
 
 SUBSET_OF_PART_BYTES = 64 * 10**6
+SUBSET_OF_CHATS_BYTES = 16 * 10**6  # rendering holds the GIL, so one file must feed several processes
 
 
 def _name_a_file(prefix: str) -> str:
@@ -161,8 +163,12 @@ class TokenizeKeys(RowSettings, JobConfig):
     """Variables for the chat template, such as `{"enable_thinking": false}`."""
     chat_template_path: Annotated[Location | None, NOT_IN_KEY] = None
     """A Jinja file to use in place of the tokenizer's chat template."""
+    chat_date: datetime.date | None = None
+    """The date that a chat template writes for today, such as `2026-01-31`. By default the run's own."""
+    rewritten_turns: Literal["split", "skip"] = "split"
+    """If the template removes an earlier turn's text, `split` adds a sample that ends there, and `skip` does not."""
     parse_tool_arguments: bool | None = None
-    """Parse a tool call's arguments that are JSON text. By default, only if the template would quote them again."""
+    """Parse a tool call's arguments that are JSON text. By default, only if the template wants an object."""
     allow_left_out: Annotated[list[Literal["thoughts", "system", "tools"]], BeforeValidator(as_list)] = []
     """Keep a chat although its template leaves these out: any of `thoughts`, `system` and `tools`."""
     split_sentences: bool = False
@@ -214,6 +220,8 @@ class TokenizeKeys(RowSettings, JobConfig):
     @property
     def subset_bytes(self) -> int:
         """Parts end where subsets do, and `subset_mb` must never change an output."""
+        if self.handler_name == CHAT and "subset_mb" not in self.model_fields_set:
+            return SUBSET_OF_CHATS_BYTES
         return super().subset_bytes if self.merge else min(self.part_bytes, SUBSET_OF_PART_BYTES)
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
@@ -19,7 +19,7 @@ from feedmill.core.work.units import Explained, find_done
 from feedmill.core.work.workers import Execution, Workload, choose_execution
 from feedmill.corpus.build import SubsetTokenizer
 from feedmill.corpus.chat.handler import Chats
-from feedmill.corpus.chat.messages import ChatReader
+from feedmill.corpus.chat.records import ChatReader
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import Handler
 from feedmill.corpus.handlers.plain import GeneralPretrainText, MegatronText
@@ -57,6 +57,7 @@ SECONDS_PER_MB = {"fastokens": 0.02, "gigatoken": 0.05, "tokenizers": 1.0, "tran
 FAST_ENGINE_FROM_MB = 4
 # With more, looking into each file would make planning take minutes on S3.
 MOST_FILES_OPENED = 1000
+MOST_ROWS_TO_TELL = 100
 # What a sample can catch depends on its size and spread, so a large run takes a smaller share.
 MOST_CHECKED_SHARE, CHECKED_MB = 0.005, 1
 # With more subsets only the start of each one's first text is checked, or files of one text would all be encoded twice.
@@ -143,22 +144,18 @@ def first_rows(config: TokenizeConfig, inputs: Inputs, fields: Fields) -> Iterat
 
 
 def settle_chat_data(config: TokenizeConfig, inputs: Inputs) -> TokenizeConfig:
-    """Tell supervised chats from preference data by the first record."""
+    """Tell supervised chats from preference data by the first record that is either."""
     if config.handler_name != "ChatHandler" or config.chat_data != "auto":
         return config
-    reader = ChatReader(config.map_keys, parses_arguments=False)
-    rows = first_rows(config, inputs, reader.fields)
-    record = next((record for _, (_, record, _) in rows if isinstance(record, dict)), {})
-    is_preference = all(name in record for name in reader.answer_fields)
-    last_turn = next(
-        (turns[-1] for turns in map(record.get, reader.conversation_fields) if turns and isinstance(turns, list)), None
-    )
-    if is_preference and isinstance(last_turn, dict) and {"assistant", "gpt"} & set(map(str, last_turn.values())):
+    reader = ChatReader(config.map_keys)
+    records = (record for _, (_, record, _) in islice(first_rows(config, inputs, reader.fields), MOST_ROWS_TO_TELL))
+    kinds = next(filter(None, (reader.kinds_in(each) for each in records if isinstance(each, dict))), {"supervised"})
+    if len(kinds) > 1:
         raise ConfigError(
             f"{inputs.files[0].uri} holds both whole conversations and preference pairs. "
             "Set chat_data to supervised or preference."
         )
-    return config.parse(config.model_dump() | {"chat_data": "preference" if is_preference else "supervised"})
+    return config.model_copy(update={"chat_data": kinds.pop()})
 
 
 def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:

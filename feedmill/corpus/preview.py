@@ -1,7 +1,5 @@
 """A config's first rows as the model will see them. This writes nothing."""
 
-from itertools import islice
-
 from pydantic import Field
 
 from feedmill.core import storage
@@ -69,11 +67,16 @@ def preview(asked: PreviewConfig) -> PreviewedRows:
     config = settle_chat_data(asked, inputs)
     handler = HANDLERS[config.handler_name](config, tokenizer.spec)
     engines = load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files)
-    encoder, rows = Encoder(tokenizer.spec, engines), []
+    encoder, rows = Encoder(tokenizer.spec, engines), list[PreviewedRow]()
     unseen = dict(handler.fields.expected)
-    for subset, (line, record, _) in islice(first_rows(config, inputs, handler.fields), asked.rows):
+    for subset, (line, record, _) in first_rows(config, inputs, handler.fields):
+        if len(rows) >= asked.rows:
+            break
         unseen = {name: key for name, key in unseen.items() if isinstance(record, Reject) or name not in record}
+        counted = encoder.counts[reason := asked.reason or ""]
         shown = _show_record(record, handler, encoder, engines.reference)
+        if reason and encoder.counts[reason] == counted and not (isinstance(shown, Reject) and shown.reason == reason):
+            continue
         if isinstance(shown, Reject):
             rows.append(PreviewedRow(source=subset.file.uri, line=line, dropped=shown.reason, detail=shown.detail))
         else:
@@ -83,6 +86,8 @@ def preview(asked: PreviewConfig) -> PreviewedRows:
         f'None of these rows has the field "{name}". If no other has, a run fails: check {key}.'
         for name, key in (unseen.items() if rows else ())
     ]
+    if asked.reason and asked.rows and not rows:
+        warnings.append(f"No row has the reason {asked.reason}. A report names them in rows.dropped and counts.")
     if not config.max_malformed and any(row.dropped == MALFORMED for row in rows):
         warnings.append("A run fails on a malformed row, unless max_malformed allows it.")
     if any(row.dropped == UNMAPPED for row in rows):

@@ -15,9 +15,21 @@ from feedmill.corpus.keys import (
 from feedmill.corpus.megatron.names import MASK, RL_PROMPTS
 
 TEMPLATE_ROLES = ("prompt", "query", "response", "history", "system", "chosen", "rejected")
-CHAT_ROLES = ("messages", "tools", "system", "prompt", "chosen", "rejected")
-CHAT_TEMPLATE_KEYS = ("chat_template_kwargs", "chat_template_path", "parse_tool_arguments")
-CHAT_KEYS = ("chat_data", "train_on", *CHAT_TEMPLATE_KEYS, "allow_left_out")
+CHAT_FIELDS: dict[str, tuple[str, ...]] = {
+    "messages": ("messages", "conversations", "conversation"),
+    "tools": ("tools", "functions"),
+    "system": ("system",),
+    "prompt": ("prompt", "instruction"),
+    "query": ("input",),
+    "history": ("history",),
+    "response": ("completion", "output", "response"),
+    "chosen": ("chosen", "chosen_messages"),
+    "rejected": ("rejected", "rejected_messages"),
+    "label": ("label", "kto_tag"),
+}
+"""For each of ChatHandler's roles, the fields that it is looked for in."""
+CHAT_TEMPLATE_KEYS = ("chat_template_kwargs", "chat_template_path", "chat_date", "parse_tool_arguments")
+CHAT_KEYS = ("chat_data", "train_on", *CHAT_TEMPLATE_KEYS, "allow_left_out", "rewritten_turns")
 TEMPLATE_KEYS = ("prompt_type", "prompt_type_path", "enable_thinking")
 RENDERING_ARGUMENTS = ("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message")
 
@@ -58,7 +70,7 @@ def _length_problems(config: TokenizeKeys) -> Iterator[str]:
 
 
 def _role_problems(config: TokenizeKeys) -> Iterator[str]:
-    roles = CHAT_ROLES if config.handler_name == CHAT else TEMPLATE_ROLES
+    roles = tuple(CHAT_FIELDS) if config.handler_name == CHAT else TEMPLATE_ROLES
     answers = ("chosen", "rejected") if config.handler_name == PAIRWISE else ("response",)
     for role, field in (config.map_keys or {}).items():
         if role not in roles:

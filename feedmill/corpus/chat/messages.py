@@ -1,151 +1,155 @@
-"""From a record in OpenAI's or ShareGPT's form to the messages that a chat template takes."""
+"""The one form of a conversation, and how each way of writing a message comes to it.
 
+A message has a `role` and a `content`, which is a text or a list of texts. An assistant's may also have a thought in
+`reasoning_content` and `tool_calls` in OpenAI's form. Other keys stay as they are, and absent values are left out.
+"""
+
+import ast
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from feedmill.core.reading.reasons import RejectError, malformed
 from feedmill.corpus.readers.json_rows import describe_type
-from feedmill.corpus.readers.rows import Fields, Record, no_field
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
-
+OTHER_NAMES = SHAREGPT_ROLES | {"function": "tool", "ipython": "tool"}
+PLAIN_ROLES = frozenset(("system", "user", "assistant"))
+THOUGHT = "reasoning_content"
+THOUGHT_KEYS = (THOUGHT, "thinking", "reasoning")
+LOSS_MARKS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train")
 Message = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chat:
     messages: list[Message]
-    tools: list[dict[str, Any]] | None
+    tools: list[dict[str, Any]] | None = None
     first_answer: int = 0
     """Assistant messages before this one are only context."""
 
 
-def _parse_json(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise malformed(f"{what} is text that is not JSON") from None
+def is_absent(value: object) -> bool:
+    """NaN is how pandas writes null."""
+    return value is None or value != value or value in ("", [], {})
 
 
-def _from_sharegpt(turn: Message) -> Message:
-    speaker = str(turn["from"])
-    message = {key: value for key, value in turn.items() if key not in ("from", "value")}
-    message |= {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
-    if speaker == "function_call" and isinstance(message["content"], str):
-        calls = _parse_json(message["content"], "a function_call's value")
-        functions = calls if isinstance(calls, list) else [calls]
-        message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
-    return message
+def says_no(mark: object) -> bool:
+    return mark == 0 or (isinstance(mark, str) and mark.strip().lower() in ("false", "0", "0.0"))
 
 
-def text_parts(message: Message) -> list[str]:
-    """A message's content, which may be a list of parts."""
-    content = message.get("content", "")
-    texts = (
-        [part.get("text") if isinstance(part, dict) else None for part in content]
-        if isinstance(content, list)
-        else [content]
-    )
-    if not all(isinstance(text, str) for text in texts):
-        raise RejectError("not_text", "a message holds something other than text, such as an image")
-    return [str(text) for text in texts]
+def parse_json(text: str, what: str) -> Any:
+    """pandas writes a list into a CSV cell as Python does."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            json.dumps(value := parse(text), ensure_ascii=False).encode()
+            return value
+    raise malformed(f"{what} is text that is not JSON")
 
 
-def called_functions(message: Message) -> list[dict[str, Any]]:
-    calls = message.get("tool_calls") or []
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-        raise malformed("tool_calls is not a list of objects")
-    functions = [call.get("function") or call for call in calls]
-    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
-        raise malformed("a tool call names no function")
-    return functions
+def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
+    """Exporters make text of a list or of its items, and `datasets` makes an object of lists of it."""
+    value = parse_json(value, what) if isinstance(value, str) and value.strip() not in ("", "nan") else value
+    if is_absent(value) or (isinstance(value, str) and value.strip() in ("", "nan")):
+        return []
+    if isinstance(value, dict):
+        lengths = {len(column) if isinstance(column, list) else None for column in value.values()}
+        is_columnar = len(lengths) == 1 and None not in lengths
+        rows = zip(*value.values(), strict=True) if is_columnar else [value.values()]
+        value = [dict(zip(value, row, strict=True)) for row in rows]
+    if not isinstance(value, list):
+        raise malformed(f"{what} is {describe_type(value)}, not a list")
+    items = [parse_json(item, what) if isinstance(item, str) and item.startswith("{") else item for item in value]
+    for item in (item for item in items if not isinstance(item, dict)):
+        raise malformed(f"{what} holds {describe_type(item)}, not an object")
+    return items
 
 
-class ChatReader:
-    def __init__(self, map_keys: dict[str, str | None] | None, parses_arguments: bool) -> None:
-        self._mapped, self._parses_arguments = map_keys or {}, parses_arguments
-        self._names = {role: self._mapped.get(role, role) or "" for role in ("tools", "system", "prompt")}
-        self.conversation_fields = [name] if (name := self._mapped.get("messages")) else ["messages", "conversations"]
-        self.answer_fields = [self._mapped.get(side) or side for side in ("chosen", "rejected")]
+def _with_function(item: dict[str, Any], what: str, beside: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A tool or a call in OpenAI's wrapper, which a server puts around every function. The keys `beside` stay out."""
+    item = {key: value for key, value in item.items() if value is not None}
+    if is_absent(item.get("function")):
+        bare = {key: value for key, value in item.items() if key not in ("type", "function", *beside)}
+        item = {key: item[key] for key in beside if key in item} | {"type": "function", "function": bare}
+    function = parse_json(item["function"], what) if isinstance(item["function"], str) else item["function"]
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise malformed(f"{what} names no function")
+    return item | {"type": item.get("type", "function"), "function": function}
 
-    @property
-    def fields(self) -> Fields:
-        names = filter(None, [*self.conversation_fields, *self.answer_fields, *self._names.values()])
-        expected = {name: f"map_keys.{role}" for role, name in self._mapped.items() if name}
-        return Fields({}, tuple(names), expected, drops_nulls=True)
 
-    def _message(self, turn: object, field: str) -> Message:
-        if not isinstance(turn, dict):
-            raise malformed(f'field "{field}" holds {describe_type(turn)}, not a message')
-        is_sharegpt = turn.get("from") and not turn.get("role")
-        turn = _from_sharegpt(turn) if is_sharegpt else turn
-        # As apply_chat_template does. A columnar file has nulls for the keys of other messages.
-        message = {key: value for key, value in turn.items() if value is not None}
-        if message.get("role") not in ROLES:
-            known = ", ".join(["system", *SHAREGPT_ROLES] if is_sharegpt else ROLES)
-            raise malformed(f'field "{field}" has the role {message.get("role")!r:.40}, not one of {known}')
-        functions, content = called_functions(message), message.get("content")
-        if content is None and not functions:
-            reason = "no_answer" if message["role"] == "assistant" else "empty_text"
-            raise RejectError(reason, f'a message in field "{field}" has no content')
-        if not isinstance(content, str | list | None):
-            raise malformed(f'a message in field "{field}" has {describe_type(content)} as its content, not text')
-        for function in functions:
-            if self._parses_arguments and isinstance(function.get("arguments"), str):
-                function["arguments"] = _parse_json(function["arguments"] or "{}", "a tool call's arguments")
-        return message
+def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
+    """A built-in tool, such as a search, has a type of its own and no function."""
+    tools = as_objects(value, f'field "{field}"')
+    return [each if each.get("type") not in (None, "function") else _with_function(each, "a tool") for each in tools]
 
-    def _messages(self, record: Record, field: str, role_of_text: str | None = None) -> list[Message]:
-        value = record.get(field)
-        if isinstance(value, str) and role_of_text:
-            return [{"role": role_of_text, "content": value}]
-        if isinstance(value, dict) and role_of_text:
-            value = [value]
-        if not isinstance(value, list | None):
-            raise malformed(f'field "{field}" is {describe_type(value)}, not a list of messages')
-        return [self._message(turn, field) for turn in value or []]
 
-    def _chat(self, record: Record, messages: list[Message], first_answer: int = 0) -> Chat:
-        tools, system = record.get(self._names["tools"]), record.get(self._names["system"])
-        tools = (_parse_json(tools, "the list of tools") if tools and isinstance(tools, str) else tools) or None
-        if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            raise malformed(f'field "{self._names["tools"]}" is not a list of objects')
-        if not system or messages[0]["role"] == "system":
-            return Chat(messages, tools, first_answer)
-        if not isinstance(system, str):
-            raise malformed(f'field "{self._names["system"]}" is {describe_type(system)}, not text')
-        return Chat([{"role": "system", "content": system}, *messages], tools, first_answer + 1)
+def _read_calls(value: Any) -> list[dict[str, Any]]:
+    calls = [_with_function(call, "a tool call", beside=("id",)) for call in as_objects(value, "a tool call")]
+    for function in (call["function"] for call in calls):
+        if "arguments" not in function and "parameters" in function:
+            function["arguments"] = function.pop("parameters")
+        function["arguments"] = function.get("arguments") or {}
+    return calls
 
-    def _conversation(self, record: Record) -> list[Message]:
-        return next(filter(None, (self._messages(record, field) for field in self.conversation_fields)), [])
 
-    def supervised(self, record: Record) -> list[Chat]:
-        if not any(field in record for field in self.conversation_fields):
-            raise malformed(no_field(self.conversation_fields[0], record), "Name the right field in map_keys.messages")
-        if not (messages := self._conversation(record)):
-            raise RejectError("empty_text", "it has no message")
-        return [self._chat(record, messages)]
-
-    def preference(self, record: Record) -> list[Chat]:
-        """The chosen side and the rejected one."""
-        if missing := [field for field in self.answer_fields if field not in record]:
-            raise malformed(no_field(missing[0], record), "Name the right fields in map_keys")
-        sides = [self._messages(record, field, "assistant") for field in self.answer_fields]
-        if not all(sides):
-            raise RejectError("no_answer", "one side is null or empty")
-        if all(side[0]["role"] != "assistant" for side in sides):
-            # Each side is a whole conversation, so the prompt is what they start with alike.
-            shared = next(
-                (at for at, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1
-            )
-            prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
-            if isinstance(record.get(self._names["prompt"]), list):
-                stated = self._messages(record, self._names["prompt"])
-                prompt = prompt if all(message in prompt for message in stated) else stated + prompt
+def _read_parts(parts: list[Any]) -> tuple[list[str], list[str], list[dict[str, Any]]]:
+    """Their texts, thoughts and tool calls."""
+    texts, thoughts, calls = [], [], []
+    for part in ({"text": each} if isinstance(each, str) else each for each in parts):
+        kind = part.get("type") or "text" if isinstance(part, dict) else ""
+        text = next((part[key] for key in ("text", "value", kind) if part.get(key) is not None), None) if kind else None
+        if kind == "tool_call" and text:
+            calls += _read_calls(text)
+        elif isinstance(text, str) and kind in THOUGHT_KEYS:
+            thoughts.append(text)
+        elif isinstance(text, str) and kind in ("text", "input_text", "output_text"):
+            texts.append(text)
         else:
-            prompt = self._messages(record, self._names["prompt"], "user") or self._conversation(record)
-        if not prompt or any(side[0]["role"] != "assistant" for side in sides):
-            raise malformed("both sides must be the assistant's answers to one prompt")
-        return [self._chat(record, prompt + side, len(prompt)) for side in sides]
+            raise RejectError("not_text", "a message holds something other than text, such as an image")
+    return texts, thoughts, calls
+
+
+def read_message(turn: Message, field: str) -> Message:
+    if len(turn) == 2 and type(turn.get("content")) is str and str(turn.get("role")) in PLAIN_ROLES:
+        return turn
+    is_sharegpt = not is_absent(turn.get("from")) and is_absent(turn.get("role"))
+    speaker, content = (turn.get(key) for key in (("from", "value") if is_sharegpt else ("role", "content")))
+    if speaker not in (*ROLES, *SHAREGPT_ROLES):
+        known = ", ".join(["system", *SHAREGPT_ROLES] if is_sharegpt else ROLES)
+        raise malformed(f'field "{field}" has the role {speaker!r:.40}, not one of {known}')
+    role, content = OTHER_NAMES.get(str(speaker), speaker), content if content == "" or not is_absent(content) else None
+    calls = _read_calls(turn.get("tool_calls")) or _read_calls(turn.get("function_call"))
+    thoughts = [turn[key] for key in THOUGHT_KEYS if isinstance(turn.get(key), str) and turn[key].strip()][:1]
+    if speaker == "function_call":
+        said, tag, called = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+        is_thought = said.lstrip().startswith("<think>")
+        content, calls = (said + tag, _read_calls(called)) if is_thought else (None, calls + _read_calls(content))
+    elif role == "tool" and isinstance(content, dict | int | float):
+        content = json.dumps(content, ensure_ascii=False)
+    elif isinstance(content, list):
+        texts, more_thoughts, more_calls = _read_parts(content)
+        content, thoughts, calls = (
+            texts if len(texts) > 1 else "".join(texts),
+            thoughts + more_thoughts,
+            calls + more_calls,
+        )
+    if content is None and not calls:
+        reason = "no_answer" if role == "assistant" else "empty_text"
+        raise RejectError(reason, f'a message in field "{field}" has no content')
+    if not isinstance(content, str | list | None):
+        raise malformed(f'a message in field "{field}" has {describe_type(content)} as its content, not text')
+    if role != "assistant" and (calls or thoughts):
+        raise malformed(f'in field "{field}", a message of the role {role} has a thought or a tool call')
+    read = ("role", "content", "from", "value", "tool_calls", "function_call", *THOUGHT_KEYS)
+    own = {THOUGHT: "\n".join(thoughts), "tool_calls": calls} | {key: turn[key] for key in turn if key not in read}
+    return {"role": role, "content": content or ""} | {key: each for key, each in own.items() if not is_absent(each)}
+
+
+def is_wanted(message: Message) -> bool:
+    return len(message) == 2 or not any(says_no(message.get(mark)) for mark in LOSS_MARKS)
+
+
+def called_names(message: Message) -> list[str]:
+    return [call["function"]["name"] for call in message.get("tool_calls", ())]

@@ -1,29 +1,22 @@
-"""Where in a rendered conversation the assistant speaks.
+"""Where in a skeleton's rendering the assistant speaks.
 
-A span runs from the end of the generation prompt through the marker that ends the turn: what the model must
-produce when it is served. Searching the text for markers would go wrong when a message quotes one, and lengths
-of prefixes go wrong when a template rewrites earlier turns. So each end of a span is proved in one of two ways:
-
-- the rendering of the messages up to there is, character for character, how the whole text starts; or
-- rendering the whole conversation with a stand-in for the one message changes nothing outside the span.
+A turn is trained as the model must produce it when it is served: from the end of the generation prompt through the
+token at which it stops. So each turn is first rendered as the last of a few messages, and that text is then looked up
+in the whole, at the hole before it. The cost grows with the turns, and not with their square.
 """
 
 import os
-import re
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from itertools import pairwise
 
-from feedmill.core.errors import ConfigError, first_line
 from feedmill.core.reading.reasons import RejectError
-from feedmill.corpus.chat.messages import Chat, Message
-from feedmill.corpus.tokenizer.files import import_transformers
-
-STAND_IN = "feedmill7f3a9c51e2"
-STAND_IN_MESSAGE = {"role": "assistant", "content": STAND_IN}
+from feedmill.corpus.chat.habits import Habits
+from feedmill.corpus.chat.messages import Message, called_names
+from feedmill.corpus.chat.skeletons import HOLE, TOOLS, Skeleton, as_format, holes_in
 
 Span = tuple[int, int]
+Render = Callable[..., str]
 
 
 def unknown_spans(detail: str) -> RejectError:
@@ -31,139 +24,142 @@ def unknown_spans(detail: str) -> RejectError:
 
 
 @dataclass(frozen=True)
-class Renderer:
-    templates: dict[str, str]
-    """By name. A tokenizer may have one for conversations with tools."""
-    variables: dict[str, Any]
+class Layout:
+    """One sample of a skeleton."""
 
-    def __call__(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> str:
-        import_transformers()
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        template = (self.templates.get("tool_use") if tools else None) or self.templates["default"]
-        options: dict[str, Any] = {
-            "tools": tools or self.variables.get("tools"),
-            "add_generation_prompt": add_generation_prompt,
-        }
-        try:
-            return render_jinja_template([messages], chat_template=template, **self.variables | options)[0][0]
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise RejectError("template_error", f"the chat template fails on it ({first_line(error)})") from error
+    message_count: int
+    formats: list[str]
+    """Untrained and trained text in turn."""
+    added_stop: str
+    """What it has after the template's own text."""
+    left_out: set[str]
+    skipped_turns: int
 
 
-class TurnShape:
-    """What a template puts around an answer, learned from a made-up conversation."""
-
-    def __init__(self, render: Renderer, special_tokens: list[str], eos: str) -> None:
-        question: Message = {"role": "user", "content": "q"}
-        answer = {"role": "assistant", "content": "a"}
-        try:
-            asked, prompted = render([question]), render([question], add_generation_prompt=True)
-            before_last, found, after_last = render([question, STAND_IN_MESSAGE]).partition(STAND_IN)
-        except RejectError as error:
-            raise ConfigError(
-                f"Even for one question and one answer, {error.reject.detail}. Check the template."
-            ) from error
-        before_earlier, after_earlier, self.takes_parts = before_last, after_last, False
-        with suppress(RejectError):
-            before_earlier, _, after_earlier = render([question, STAND_IN_MESSAGE, question, answer]).partition(
-                STAND_IN
-            )
-        with suppress(RejectError):
-            self.takes_parts = render([question | {"content": [{"type": "text", "text": "q"}]}]) == asked
-        if not found or not after_last:
-            what = "marks no end of" if found else "does not show"
-            raise ConfigError(
-                f"The chat template {what} the last answer, so the model could not learn it. "
-                "In chat_template_path, name a copy that writes the answer and then the token at which the model stops."
-            )
-
-        turn_start = len(os.path.commonprefix([asked, prompted, before_last]))
-        header_end = len(os.path.commonprefix([prompted, before_last, before_earlier]))
-        self.generation_prompt = prompted[turn_start:]
-        self.header = prompted[turn_start:header_end]
-        """The part of the generation prompt that every turn has; the rest may be an opened or empty thought."""
-        # A template that has no generation prompt may still name the speaker, which is nothing to train.
-        self.unprompted_header = (
-            before_last[turn_start:] if asked == prompted and before_last[turn_start:].strip() else ""
-        )
-        if self.unprompted_header:
-            self.generation_prompt = self.header = self.unprompted_header
-        self.openings = sorted({before_last[turn_start:], before_earlier[turn_start:]}, key=len, reverse=True)
-
-        self.special = re.compile("|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True))) or "(?!)")
-        stop = self.special.search(after_last)
-        self.closing = after_last[: stop.end()] if stop else after_last.rstrip() or after_last
-        if after_last.startswith(self.closing + eos) and after_earlier.startswith(self.closing + eos):
-            self.closing += eos
-        self.trailer = after_last[len(self.closing) :]
-        self._endings = (self.closing, *special_tokens)
-
-    def is_closed(self, text: str) -> bool:
-        return text.endswith(self._endings)
+@dataclass(frozen=True)
+class _Served:
+    anchor: int | None
+    """The last hole of its prompt."""
+    lead: str
+    """What the prompt has after that hole."""
+    text: str
 
 
-class _Turn:
-    def __init__(self, chat: Chat, position: int, text: str, render: Renderer, shape: TurnShape) -> None:
-        self._chat, self._position, self._text, self._render, self._shape = chat, position, text, render, shape
-
-    def _try(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        try:
-            return self._render(messages, self._chat.tools, add_generation_prompt)
-        except RejectError:  # a template may refuse a part of a conversation that it takes whole
-            return ""
-
-    @cached_property
-    def _around_stand_in(self) -> list[str]:
-        messages = [*self._chat.messages]
-        messages[self._position] = STAND_IN_MESSAGE
-        if len(parts := self._try(messages).split(STAND_IN)) != 2:
-            raise self.unknown()
-        return parts
-
-    def unknown(self) -> RejectError:
-        return unknown_spans(f"cannot tell where the chat template puts message {self._position + 1}")
-
-    def start(self) -> int:
-        text, shape = self._text, self._shape
-        prompt = self._try(self._chat.messages[: self._position], add_generation_prompt=True) if self._position else ""
-        if prompt and text.startswith(prompt + shape.unprompted_header):
-            return len(prompt + shape.unprompted_header)
-        before = self._around_stand_in[0]
-        for opening in filter(before.endswith, shape.openings):
-            context = before[: len(before) - len(opening)]
-            # An empty header proves nothing, unless it is all that the template ever has.
-            for header in (shape.generation_prompt, shape.header or shape.generation_prompt):
-                if text.startswith(context + header):
-                    return len(context + header)
-        raise self.unknown()
-
-    def end(self, start: int) -> int:
-        text, shape = self._text, self._shape
-        is_last = self._position == len(self._chat.messages) - 1
-        through = (text if is_last else self._try(self._chat.messages[: self._position + 1])).removesuffix(
-            shape.trailer
-        )
-        if len(through) > start and text.startswith(through) and shape.is_closed(through):
-            return len(through)
-        after = self._around_stand_in[1]
-        other_stop = shape.special.match(after)
-        closing = shape.closing if after.startswith(shape.closing) else other_stop[0] if other_stop else None
-        if closing and text.endswith(rest := after[len(closing) :]):
-            end = len(text) - len(rest)
-            if shape.is_closed(text[start:end]):
-                return end
-        raise self.unknown()
+def _names_all_calls(text: str, message: Message) -> bool:
+    names = called_names(message)
+    return all(text.count(name) >= names.count(name) for name in names)
 
 
-def find_spans(chat: Chat, positions: list[int], render: Renderer, shape: TurnShape) -> tuple[str, list[Span]]:
-    """The whole conversation as text, and the characters of the assistant's messages at `positions`."""
-    text = render(chat.messages, chat.tools)
-    spans: list[Span] = []
-    for position in positions:
-        turn = _Turn(chat, position, text, render, shape)
-        start = turn.start()
-        if spans and start < spans[-1][1]:
-            raise turn.unknown()
-        spans.append((start, turn.end(start)))
-    return text, spans
+class _Rendering:
+    """Of a skeleton's first messages."""
+
+    def __init__(self, skeleton: Skeleton, count: int, habits: Habits, render: Render) -> None:
+        self._messages, self._tools = skeleton.chat.messages[:count], skeleton.chat.tools
+        self._skeleton, self._habits, self._shape, self._render = skeleton, habits, habits.shape, render
+        last = self._messages[-1]
+        self.added_stop = self._shape.added_stop(last) if last["role"] == "assistant" else ""
+        self._bare_text = habits.render.exactly(self._messages, self._tools)
+        self.text = self._bare_text + self.added_stop
+        self.holes = {int(hole[1]): hole for hole in HOLE.finditer(self.text)}
+        self._questions, question = [], 0
+        for at, message in enumerate(self._messages):
+            self._questions.append(question := at if message["role"] == "user" else question)
+
+    def _near_context(self, at: int) -> list[Message]:
+        """The system text, the last question, and the last exchange with a tool."""
+        question = self._questions[at]
+        start = next((n for n in range(at - 1, question, -1) if self._messages[n]["role"] == "assistant"), question + 1)
+        system = self._messages[:1] if question and self._messages[0]["role"] in ("system", "developer") else []
+        return [*system, self._messages[question], *self._messages[start:at]] if at else []
+
+    def _after_prompt(self, lead: str, text: str, start: int) -> int | None:
+        """Where the turn begins, if the text goes on from `start` as the prompt does."""
+        shape = self._shape
+        for whole in (lead + shape.unprompted_header, lead):
+            if text.startswith(whole, start):
+                return start + len(whole)
+        shared = shape.shared(lead, text[start : start + len(lead) + 64])
+        if len(lead) - shared <= len(shape.generation_prompt) - len(shape.header):
+            return start + shared  # the prompt opens a thought that this turn lacks
+        limit = hole.start() if (hole := HOLE.search(text, start)) else len(text)
+        header = text.find(shape.header, start, limit) if shape.header.strip() else -1
+        return header + len(shape.header) if header >= 0 else None
+
+    def _serve(self, at: int, context: list[Message], render: Render) -> _Served | None:
+        message, is_whole = self._messages[at], len(context) == at == len(self._messages) - 1
+        prompt = render(context, self._tools, True) if context else self._shape.generation_prompt
+        text = self._bare_text if is_whole else render([*context, message], self._tools)
+        ends = {int(hole[1]): hole.end() for hole in HOLE.finditer(text)}
+        anchor = next((hole for hole in reversed([*HOLE.finditer(prompt)]) if int(hole[1]) in ends), None)
+        number, lead = (int(anchor[1]), prompt[anchor.end() :]) if anchor else (None, prompt)
+        start = self._after_prompt(lead, text, 0 if number is None else ends[number])
+        return None if start is None else _Served(number, lead, self._shape.closed(text, message)[start:])
+
+    def _find(self, served: _Served, message: Message) -> Span | None:
+        """None if the template has rewritten the turn by more than the markers at its ends."""
+        if served.anchor is not None and served.anchor not in self.holes:
+            return None
+        text, turn, shape = self.text, served.text, self._shape
+        start = self._after_prompt(served.lead, text, 0 if served.anchor is None else self.holes[served.anchor].end())
+        if start is None or text.startswith(turn, start):
+            return None if start is None else (start, start + len(turn))
+        holes, names = list(HOLE.finditer(turn)), called_names(message)
+        if holes:
+            pivot, place = holes[-1].end(), hole.end() if (hole := self.holes.get(int(holes[-1][1]))) else -1
+        else:
+            pivot = turn.find(names[0]) if names else len(turn) - len(shape.closing)
+            place = text.find(turn[pivot:], start, hole.start() if (hole := HOLE.search(text, start)) else len(text))
+        if place < start:
+            return None
+        # An earlier turn may end with a token at which the model would not stop. That one is not trained.
+        end = place + shape.shared(turn[pivot:], text[place : place + len(turn) - pivot + 64])
+        if len(turn) - pivot - (end - place) > (0 if names else len(shape.closing)):
+            return None
+        begin = place - len(os.path.commonprefix([turn[:pivot][::-1], text[start:place][::-1]]))
+        cut_markers = (each.end() for each in shape.marker.finditer(text, start, place) if each.start() < begin)
+        begin = max(begin, *cut_markers, start)
+        is_whole = holes_in(text[begin:end]) == holes_in(turn) and _names_all_calls(text[begin:end], message)
+        return (begin, end) if is_whole else None
+
+    def locate(self, at: int) -> Span | None:
+        message, is_last = self._messages[at], at == len(self._messages) - 1
+        for render in dict.fromkeys([self._render, self._habits.render.exactly]):
+            try:
+                served = self._serve(at, self._messages[:at] if is_last else self._near_context(at), render)
+            except RejectError:
+                if is_last:
+                    raise
+                continue  # a template may refuse a part of a conversation that it takes whole
+            if served and (span := self._find(served, message)) and span[0] < span[1]:
+                if not _names_all_calls(served.text, message):
+                    raise RejectError("template_error", f"the chat template leaves out a tool call of message {at + 1}")
+                if holes_in(self.text[slice(*span)]).issubset(self._skeleton.holes[at]):
+                    return span
+        return None
+
+    def left_out(self, spans: dict[int, Span]) -> set[str]:
+        """Of turns that are only context, the template may remove what it does when serving."""
+        skeleton, kinds = self._skeleton, set[str]()
+        for at, message in enumerate(self._messages):
+            if at in spans or message["role"] != "assistant":
+                shown = holes_in(self.text[slice(*spans[at])]) if at in spans else self.holes.keys()
+                kinds |= {skeleton.kinds[hole] for hole in skeleton.holes[at] if hole not in shown}
+        names = [tool["function"]["name"] for tool in self._tools or () if "function" in tool]
+        are_tools_shown = self._habits.shows_tools and all(name in self.text for name in names)
+        return kinds | {TOOLS} if self._tools and not are_tools_shown else kinds
+
+
+def lay_out(skeleton: Skeleton, answers: list[int], habits: Habits, render: Render, splits: bool) -> Iterator[Layout]:
+    """The whole conversation. With `splits`, further samples end at the answers that the template rewrites in it."""
+    count, pending = len(skeleton.chat.messages), answers
+    while pending:
+        rendering = _Rendering(skeleton, count, habits, render)
+        spans = {at: span for at in pending if (span := rendering.locate(at))}
+        edges = [0, *(edge for span in spans.values() for edge in span), len(rendering.text)]
+        if (pending[-1] == count - 1 and pending[-1] not in spans) or edges != sorted(edges):
+            raise unknown_spans(f"cannot tell where the chat template puts message {pending[-1] + 1}")
+        pending = [at for at in pending if at not in spans]
+        if spans:
+            formats = [as_format(rendering.text[start:end], len(skeleton.texts)) for start, end in pairwise(edges)]
+            yield Layout(count, formats, rendering.added_stop, rendering.left_out(spans), len(pending) * (not splits))
+        count, pending = (pending[-1] + 1, pending) if splits and pending else (0, [])

@@ -26,9 +26,20 @@ class Samples:
     rejects: dict[int, Reject] = field(default_factory=dict)
     counts: dict[str, Flags] = field(default_factory=dict)
     """Which samples to count under each name, if they are written."""
+    owners: Integers | None = None
+    """Each sample's row, where a row may give several. Those are written or left out together."""
 
     def reject(self, flags: Flags, why: Reject) -> None:
         self.rejects = dict.fromkeys(np.flatnonzero(flags).tolist(), why) | self.rejects
+
+    def row_rejects(self) -> dict[int, Reject]:
+        if self.owners is None:
+            return self.rejects
+        return {int(self.owners[at]): self.rejects[at] for at in sorted(self.rejects, reverse=True)}
+
+    def kept(self) -> Flags:
+        rows = np.arange(len(next(iter(self.keys.values())))) if self.owners is None else self.owners
+        return ~np.isin(rows, list(self.row_rejects()))
 
 
 def labels_for(ids: Ragged, segment_lengths: Integers, is_trained: Flags) -> Ragged:
@@ -85,17 +96,15 @@ class SampleHandler(Handler, ABC):
         batch = self._encode_samples(samples, encoder)
         if not self.keeps_untrained:
             batch.reject(self._untrained(batch), NOTHING_TO_TRAIN)
-        is_document = np.ones(len(samples), bool)
-        is_document[list(batch.rejects)] = False
+        is_document = batch.kept()
         if self._config.seq_length:
             self._limit_length(batch, self._config.seq_length)
-        if self.has_labels:
+        if self.has_labels and self.keeps_untrained:
             batch.counts["samples_without_trained_token"] = self._untrained(batch)
-        is_written = is_document.copy()
-        is_written[list(batch.rejects)] = False
+        is_written = batch.kept()
         # A sample that is too long leaves an empty document, and no other reject does.
         sizes = is_written[is_document].astype(np.int64)
         datasets = {self.names[key]: Documents(each.keep(is_written), sizes) for key, each in batch.keys.items()}
-        encoded = Encoded(datasets, batch.rejects)
+        encoded = Encoded(datasets, batch.row_rejects())
         encoded.counts.update({name: int((flags & is_written).sum()) for name, flags in batch.counts.items()})
         return encoded

@@ -128,6 +128,7 @@ def describe(folder: Path, source: str, trust_remote_code: bool) -> tuple[Descri
             special_ids=special_ids,
             special_tokens=tokens,
             control_ids={token: ids[token] for token in sorted(controls & ids.keys())},
+            added_tokens=sorted(filter(str.strip, {*controls, *map(str, auto.added_tokens_decoder.values())})),
             chat_templates={"default": templates} if isinstance(templates, str) else templates,
             **details,
         )

@@ -25,6 +25,8 @@ class Description(Model):
     special_tokens: dict[str, str]
     control_ids: dict[str, int]
     """Of all special tokens, also those without a role, but for the one that stands for unknown text."""
+    added_tokens: list[str]
+    """Special or not, but for runs of blanks."""
     chat_templates: dict[str, str]
     prefix_ids: list[int] = []
     suffix_ids: list[int] = []

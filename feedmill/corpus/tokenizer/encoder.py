@@ -51,6 +51,11 @@ class Encoder:
         offsets = self._engines.reference.offsets(text)
         return None if offsets is None else np.array(offsets, np.int64).reshape(-1, 2)
 
+    def token_bytes(self, ids: Ragged) -> Integers | None:
+        """How many bytes of text each token stands for, if the vocabulary tells."""
+        table = self._engines.reference.token_bytes
+        return None if table is None else table.take(ids.ids)
+
     def _check_sample(self, texts: list[str], bare: Ragged) -> None:
         assert self._engines.fast
         # Seeded by the batch itself, so that a rerun checks the same texts.

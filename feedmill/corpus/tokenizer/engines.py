@@ -1,16 +1,19 @@
 """The engines that turn text into ids. Each process builds its own, once, from the work folder's files."""
 
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol, cast
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 from feedmill.core.errors import ConfigError, NotReadyError, first_line
 from feedmill.core.hashing import key_of
-from feedmill.corpus.ragged import Ragged
+from feedmill.corpus.ragged import Integers, Ragged
 from feedmill.corpus.tokenizer import files
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.fast import FastEngine
@@ -31,9 +34,17 @@ class Reference(Protocol):
     def offsets(self, text: str) -> list[tuple[int, int]] | None:
         """Each token's characters, if the tokenizer can tell."""
 
+    @property
+    def token_bytes(self) -> Integers | None:
+        """By id, the length of a token's text in UTF-8."""
+
 
 def _as_special(words: list[str]) -> list[AddedToken]:
     return [AddedToken(word, special=True, normalized=False) for word in words]
+
+
+def _sentencepiece_bytes(token: str) -> int:
+    return 1 if re.fullmatch("<0x[0-9A-F]{2}>", token) else len(token.replace("▁", " ").encode())
 
 
 class PipelineReference:
@@ -63,8 +74,22 @@ class PipelineReference:
     def offsets(self, text: str) -> list[tuple[int, int]]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).offsets)
 
+    @cached_property
+    def token_bytes(self) -> Integers | None:
+        if not self._spec.file_fingerprint:  # only the fast engines' shapes are known to keep a text's bytes
+            return None
+        vocabulary = self._tokenizer.get_vocab()
+        measure = len if self._spec.fast_library == "fastokens" else _sentencepiece_bytes
+        table = np.zeros(max(vocabulary.values()) + 1, np.int32)
+        table[list(vocabulary.values())] = list(map(measure, vocabulary))
+        for number, token in self._tokenizer.get_added_tokens_decoder().items():
+            table[number] = len(token.content.encode())
+        return table
+
 
 class TransformersReference:
+    token_bytes = None
+
     def __init__(self, contents: dict[str, bytes], spec: TokenizerSpec) -> None:
         from feedmill.corpus.tokenizer.describe import load_with_transformers
 

@@ -22,7 +22,7 @@ from feedmill.corpus.tokenizer.description import Described, TokenizerSpec
 from feedmill.corpus.tokenizer.files import PIPELINE_FILE, Fetched, hash_files
 from feedmill.corpus.tokenizer.shapes import installation_objection
 
-DESCRIPTION_VERSION = 5
+DESCRIPTION_VERSION = 6
 MISMATCH_FILE = "fast-engine-mismatch"
 
 _describing = threading.Lock()

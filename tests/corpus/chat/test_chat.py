@@ -1,88 +1,25 @@
-import functools
 import json
 import random
-from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from transformers import PreTrainedTokenizerFast
 
 from feedmill.core.errors import ConfigError, InputError
-from support.corpus import GPT2, SMOL, XLMR, folder_of, read_key, read_rejects, reference, tokenize
-from support.files import put
-
-END = "<|im_end|>"
-ASK = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-WITH_BOS = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content | trim }} [/INST]"
-    "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
+from support.chat import (
+    END,
+    PLAIN,
+    STRIPS_THOUGHTS,
+    TOOLS,
+    WITH_BOS,
+    WITH_TOOLS,
+    assert_ids,
+    calling,
+    chat,
+    run,
+    trained,
 )
-# Thoughts are kept only after the last question, where a missing one is written as empty.
-STRIPS_THOUGHTS = """\
-{% set last = namespace(question=0) %}
-{% for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}{% endfor %}
-{% for m in messages %}
-{% set thought = m.content.split('</think>')[0].replace('<think>', '') if '</think>' in m.content else '' %}
-{% set said = m.content.split('</think>')[-1] if m.role == 'assistant' else m.content %}
-{% set shows = m.role == 'assistant' and loop.index0 > last.question and (loop.last or thought) %}
-<|im_start|>{{ m.role }}
-{% if shows %}<think>{{ thought }}</think>{% endif %}{{ said }}\
-{% for call in m.tool_calls %}<call>{{ call.function.name }}</call>{% endfor %}<|im_end|>
-{% endfor %}
-{% if add_generation_prompt %}<|im_start|>assistant
-{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
-WITH_TOOLS = (
-    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}"
-    "{{ '<|endoftext|>' if m.tool_calls else '<|im_end|>' }}\n{% endfor %}" + ASK
-)
-PLAIN = (
-    "{% for m in messages %}{{ 'Question' if m.role == 'user' else 'Answer' }}: "
-    + "{{ m.content }}{{ eos_token }}\n{% endfor %}"
-)
-TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
-
-
-def chat(*contents):
-    return [{"role": ["user", "assistant"][at % 2], "content": text} for at, text in enumerate(contents)]
-
-
-def calling(arguments, content=None):
-    return {
-        "role": "assistant",
-        "content": content,
-        "tool_calls": [{"function": {"name": "add", "arguments": arguments}}],
-    }
-
-
-def run(records, template=None, tokenizer=SMOL, **settings):
-    put("in.jsonl", [{"messages": each} if isinstance(each, list) else each for each in records])
-    path = template and put("template.jinja", template.encode())
-    return tokenize(handler_name="ChatHandler", tokenizer=tokenizer, chat_template_path=path, **settings)
-
-
-@functools.cache
-def oracle(name):
-    """transformers' own `apply_chat_template`, on the ids of the tokenizer's file."""
-    special = {"bos_token": "<s>", "eos_token": "</s>"} if name == XLMR else {"eos_token": "<|endoftext|>"}
-    return PreTrainedTokenizerFast.from_pretrained(folder_of(name), **{} if name == SMOL else special)
-
-
-def trained(side="", name=SMOL):
-    """For each sample, the text of each trained run."""
-    samples = []
-    for ids, labels in zip(read_key(f"{side}input_ids"), read_key(f"{side}labels"), strict=True):
-        assert all(label in (-100, token) for token, label in zip(ids, labels, strict=True))
-        runs = [list(run) for is_trained, run in groupby(labels, lambda label: label != -100) if is_trained]
-        samples.append([reference(name).decode(run, skip_special_tokens=False) for run in runs])
-    return samples
-
-
-def assert_ids(conversations, template=None, name=SMOL, side="", **options):
-    right = oracle(name).apply_chat_template(conversations, chat_template=template, return_dict=False, **options)
-    assert read_key(f"{side}input_ids") == right
+from support.corpus import GPT2, SMOL, XLMR, read_key, read_rejects
 
 
 def test_smollm2_trains_each_answer_through_its_stop_token():
@@ -92,7 +29,7 @@ def test_smollm2_trains_each_answer_through_its_stop_token():
         [{"role": "system", "content": "S"}, *chat(quoting, quoting, "left")],
         chat("q", ""),
     ]
-    run(chats)
+    run(chats, control_tokens="keep")
     assert_ids(chats)
     assert trained() == [[f"Hello.{END}", f"2{END}"], [quoting + END], [END]]
     assert read_key("attention_mask") == [[1] * len(ids) for ids in read_key("input_ids")]
@@ -119,8 +56,9 @@ def test_a_template_that_writes_bos_gets_no_second_one():
 def test_a_template_that_strips_earlier_thoughts(last, kwargs, last_trained):
     chats = [chat("1?", "<think>a long thought</think>One", "and?", "<b>so</b>", "2?", last)]
     run(chats, STRIPS_THOUGHTS, chat_template_kwargs=kwargs)
-    assert_ids(chats, STRIPS_THOUGHTS, **kwargs)
-    assert trained() == [[f"One{END}", f"<b>so</b>{END}", last_trained + END]]
+    assert_ids([*chats, chats[0][:2]], STRIPS_THOUGHTS, **kwargs)
+    first = f"{'' if kwargs else '<think>'}a long thought</think>One{END}"
+    assert trained() == [[f"<b>so</b>{END}", last_trained + END], [first]]
 
 
 def test_tool_calls_between_stripped_thoughts():
@@ -134,7 +72,8 @@ def test_tool_calls_between_stripped_thoughts():
     run([first, [*first, *chat("Sure?", "Yes")]], STRIPS_THOUGHTS)
     assert trained() == [
         [f"<think>t</think><call>add</call>{END}", f"<think>u</think>3{END}"],
-        [f"<call>add</call>{END}", f"3{END}", f"<think></think>Yes{END}"],
+        [f"<think></think>Yes{END}"],
+        [f"<think>t</think><call>add</call>{END}", f"<think>u</think>3{END}"],
     ]
 
 
@@ -217,7 +156,7 @@ def test_generation_markers_and_a_closing_eos_change_no_label():
         (
             WITH_TOOLS.replace("in messages", "in messages[-2:]"),
             chat(*"abcd"),
-            "unknown_spans",
+            "text_left_out",
         ),
         ("{{ raise_exception('too many') if messages | length > 2 }}" + WITH_TOOLS, chat(*"abcd"), "template_error"),
         (None, [*chat("Sum?"), calling({}, "")], "template_error"),
@@ -311,7 +250,7 @@ def test_random_conversations_train_their_answers_and_nothing_else(template, mon
         chat(*("x" + "".join(rng.choices(words, k=rng.randrange(6))) for _ in range(rng.choice([2, 4, 6]))))
         for _ in range(150)
     ]
-    run(chats, template, chat_template_kwargs={"enable_thinking": False}, workers=2)
+    run(chats, template, chat_template_kwargs={"enable_thinking": False}, workers=2, control_tokens="keep")
     assert_ids(chats, template, enable_thinking=False)
     assert trained() == [[message["content"] + END for message in each[1::2]] for each in chats]
 
@@ -331,11 +270,11 @@ def test_parts_are_joined_for_a_template_that_takes_only_text():
 
 def test_what_a_template_leaves_out_is_dropped_unless_allowed_and_equal_sides_are_dropped():
     forgetful = WITH_TOOLS.replace("m.content", "m.content.split('</think>')[-1]")
-    chats = [chat("q", "<think>hmm</think>a"), chat("q", "<think>hmm</think>a", "q", "a")]
-    assert run(chats, forgetful, allow_left_out="system").rows.dropped == {"text_left_out": 1}
+    chats = [chat("q", "<think>hmm</think>a"), chat("q", "<think>hmm</think>a", "q", "a"), chat("q", "a")]
+    assert run(chats, forgetful, allow_left_out="system").rows.dropped == {"text_left_out": 2}
     assert "allow_left_out=[thoughts]" in read_rejects()[0]["detail"]
     report = run(chats, forgetful, allow_left_out="thoughts")
-    assert report.counts == {"samples_with_text_left_out": 1}
+    assert report.counts == {"samples_with_text_left_out": 2}
     assert any("leaves out" in warning for warning in report.warnings)
     pairs = [{"prompt": "q", "chosen": "<think>hmm</think>a", "rejected": other} for other in ("a", "b")]
     assert run(pairs, forgetful, allow_left_out="thoughts").rows.dropped == {"same_sides": 1}
