@@ -23,7 +23,7 @@ QUOTED_ARGUMENTS, LOST_TEXT = "samples_with_quoted_tool_arguments", "samples_wit
 SPLIT_OFF, SKIPPED_TURNS = "samples_split_off", "samples_with_skipped_turns"
 MOST_KEPT_LAYOUTS, CHECKED_ONE_IN = 1000, 211
 # Python counts these as blanks, and the fast renderer does not.
-ODD_BLANKS = "[\x1c-\x1f]"
+ODD_BLANKS = "\x1c\x1d\x1e\x1f"
 
 
 @dataclass(slots=True)
@@ -43,11 +43,10 @@ class Sampler:
 
     def __post_init__(self) -> None:
         habits = self.habits
-        self._control = any_of(
-            {*habits.shape.tokens, *self.bos_and_eos} if self.config.control_tokens != "keep" else ()
-        )
+        control = {*habits.shape.tokens, *self.bos_and_eos} if self.config.control_tokens != "keep" else set()
+        self._control = any_of(control)
         self._tags = re.compile(f"({any_of(habits.sought_tags)})")
-        self._unplain = re.compile(f"{self._control}|{any_of(habits.sought_tags)}|{ODD_BLANKS}".removeprefix("(?!)|"))
+        self._unplain = [*control, *habits.sought_tags, *ODD_BLANKS]
         self._render = habits.render.quickly if self.is_quick and habits.may_render_quickly else habits.render.exactly
         self._splits = self.config.rewritten_turns == "split"
 
@@ -84,7 +83,7 @@ class Sampler:
         texts = [each["content"] for each in chat.messages if len(each) == 2 and each["role"] in PLAIN_ROLES]
         if len(texts) < len(chat.messages) or not all(type(text) is str and text for text in texts):
             return None
-        if self._unplain.search("\0".join(texts)) or not (layout := self._plain_layout(chat)):
+        if any(map("\0".join(texts).__contains__, self._unplain)) or not (layout := self._plain_layout(chat)):
             return None
         real = self._render(chat.messages)
         for strips in (False, True):

@@ -8,7 +8,6 @@ from operator import attrgetter
 from typing import Any, BinaryIO
 
 import numpy as np
-import orjson
 
 from feedmill.core import limits
 from feedmill.core.errors import InputError
@@ -35,7 +34,7 @@ def _as_record(value: object, fields: Fields) -> Record | Reject:
 
 
 def _parse_exactly(line: bytes, fields: Fields) -> Record | Reject | None:
-    """What orjson refuses or rounds: blank lines, a BOM, NaN, large integers, bad bytes in an unused field."""
+    """What msgspec refuses or changes: blank lines, a BOM, NaN, a number's text, bad bytes in an unused field."""
     text = line.decode("utf-8-sig", "surrogateescape")
     if not text.strip():
         return None
@@ -75,16 +74,19 @@ def json_texts(fields: Fields, block: bytes) -> Texts | None:
 
 
 def read_json_lines(fields: Fields, stream: BinaryIO, lines_before: int = 0) -> RowReader:
+    from msgspec.json import decode
+
     number, required, optional = lines_before, list(fields.required), fields.optional
     for number, line in enumerate(stream, lines_before + 1):
         try:
-            record = orjson.loads(line)
+            record = decode(line)
             is_plain = type(record) is dict
             for name in required:
                 is_plain = is_plain and type(record.get(name)) is str
-            for name in optional:
-                is_plain = is_plain and type(record.get(name, "")) is str
-        except orjson.JSONDecodeError:
+            if fields.as_written or line.count(b"[") + line.count(b"{") > limits.MOST_NESTING:
+                for name in optional:
+                    is_plain = is_plain and type(record.get(name, "")) is str
+        except (ValueError, RecursionError):
             is_plain = False
         if is_plain or (record := _parse_exactly(line, fields)) is not None:
             yield number, record, len(line)
