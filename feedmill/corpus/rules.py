@@ -20,12 +20,14 @@ CHAT_FIELDS: dict[str, tuple[str, ...]] = {
     "tools": ("tools", "functions"),
     "system": ("system",),
     "prompt": ("prompt", "instruction"),
-    "query": ("input",),
+    "query": ("input", "context"),
     "history": ("history",),
     "response": ("completion", "output", "response"),
     "chosen": ("chosen", "chosen_messages"),
     "rejected": ("rejected", "rejected_messages"),
-    "label": ("label", "kto_tag"),
+    "thought": ("reasoning_content", "thinking", "reasoning"),
+    "label": ("label", "kto_tag", "weight"),
+    "loss_mask": ("loss_mask",),
 }
 """For each of ChatHandler's roles, the fields that it is looked for in."""
 CHAT_TEMPLATE_KEYS = ("chat_template_kwargs", "chat_template_path", "chat_date", "parse_tool_arguments")

@@ -56,7 +56,8 @@ def calling(arguments, content=None):
 def run(records, template=None, tokenizer=SMOL, **settings):
     put("in.jsonl", [{"messages": each} if isinstance(each, list) else each for each in records])
     path = template and put("template.jinja", template.encode())
-    return tokenize(handler_name="ChatHandler", tokenizer=tokenizer, chat_template_path=path, **settings)
+    settings.setdefault("tokenizer_model", folder_of(tokenizer))
+    return tokenize(handler_name="ChatHandler", chat_template_path=path, **settings)
 
 
 @functools.cache

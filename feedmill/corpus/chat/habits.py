@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from feedmill.core.errors import ConfigError
-from feedmill.core.reading.reasons import RejectError
+from feedmill.core.reading.reasons import RejectError, malformed
 from feedmill.corpus.chat.messages import THOUGHT, THOUGHT_KEYS, Chat, Message, parse_json
 from feedmill.corpus.chat.rendering import Renderer
 from feedmill.corpus.chat.turns import TurnShape
@@ -141,9 +141,11 @@ class Habits:
         arguments = call["function"]["arguments"]
         if isinstance(arguments, str):
             if self._parses_arguments or (self._parses_arguments is None and not self._takes_text):
-                arguments = parse_json(arguments, "a tool call's arguments")
+                arguments = parse_json(arguments, "a tool call's arguments") or {}
         elif not (self._takes_objects or self._parses_arguments):
             arguments = json.dumps(arguments, ensure_ascii=False)
+        if not isinstance(arguments, dict | str):
+            raise malformed("a tool call's arguments are not an object")
         call = call | {"function": call["function"] | {"arguments": arguments}}
         if self._links_results and not call.get("id"):
             call["id"] = _short_id([place, len(waiting), call["function"]])

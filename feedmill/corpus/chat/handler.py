@@ -21,7 +21,7 @@ from feedmill.corpus.handlers.samples import SampleHandler, Samples
 from feedmill.corpus.megatron.names import IGNORED, PREFERENCE_KEYS, SUPERVISED_KEYS
 from feedmill.corpus.ragged import Ragged
 from feedmill.corpus.readers.rows import Record
-from feedmill.corpus.tokenizer.description import TokenizerSpec
+from feedmill.corpus.tokenizer.description import END_OF_TEXT_TOKENS, TokenizerSpec
 from feedmill.corpus.tokenizer.encoder import Encoder
 
 CHAT_VERSION = 2
@@ -86,6 +86,8 @@ class Chats(SampleHandler):
         config = self._config
         habits = Habits(self._renderer(name, self._date), tokenizer.added_tokens, config.parse_tool_arguments)
         ends = [tokenizer.special_tokens[role] for role in ("bos_token", "eos_token") if role in tokenizer.special_ids]
+        named = [token for token in tokenizer.control_ids if token in self._templates[name] and "think" not in token]
+        ends += named + [token for token in END_OF_TEXT_TOKENS if token in tokenizer.control_ids]
         return Sampler(config, habits, ends, is_quick=config.engine == "auto" and not tokenizer.mismatch)
 
     def _shows_date(self, name: str) -> bool:

@@ -54,10 +54,11 @@ def trained_tokens(samples: list[Rendered], ids: Ragged, encoder: Encoder, rejec
         cuts[first_segments + sizes - 1] = ids.ends
         doubtful = sum_groups(token_edges[cuts] != ends, sizes) > 0
         is_trained = np.repeat((np.arange(len(cuts)) - first_segments[owners]) % 2 == 1, np.diff(cuts, prepend=0))
+    is_changed = np.array([not encoder.keeps_bytes_of(sample.text) for sample in samples])
     slices = ids.slices()
-    for at in np.flatnonzero(doubtful).tolist():
+    for at in np.flatnonzero(doubtful | is_changed).tolist():
         try:
-            own_bytes = None if token_bytes is None else token_bytes[slices[at]]
+            own_bytes = None if token_bytes is None or is_changed[at] else token_bytes[slices[at]]
             is_trained[slices[at]] = _one_by_one(samples[at], own_bytes, encoder)
         except RejectError as error:
             rejects[at] = error.reject

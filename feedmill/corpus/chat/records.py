@@ -24,6 +24,10 @@ UNWANTED = "unwanted_answer"
 _MESSAGE_STARTS = tuple(f"[{{{quote}{key}{quote}:" for quote in "\"'" for key in ("role", "content", "from"))
 
 
+def _is_text(value: object, whatever_it_holds: bool = False) -> bool:
+    return isinstance(value, str | int | float) and (whatever_it_holds or not str(value).startswith(_MESSAGE_STARTS))
+
+
 class ChatReader:
     """An empty list, a null and an absent key mean the same."""
 
@@ -40,10 +44,21 @@ class ChatReader:
 
     def _find(self, record: Record, role: str) -> tuple[Any, str]:
         """A role's value and its field, or None and the field's usual name."""
-        for name in self._names[role]:
-            if name in record and not is_absent(record[name]):
-                return record[name], name
-        return None, next(iter(self._names[role]), role)
+        names = [name for name in self._names[role] if name in record and not is_absent(record[name])]
+        if role != "messages" and (others := [name for name in names[1:] if record[name] != record[names[0]]]):
+            raise malformed(f'it has both "{names[0]}" and "{others[0]}"', f"Name one of them in map_keys.{role}")
+        return (record[names[0]], names[0]) if names else (None, next(iter(self._names[role]), role))
+
+    def _refuse_unused(self, record: Record, messages: list[Message], *roles: str) -> None:
+        """Beside whole messages, such a field may only repeat them."""
+        for role in roles:
+            value, name = self._find(record, role)
+            if value in (None, "[]") or any(
+                str(value).strip() in str(each.get(key)) for each in messages for key in each
+            ):
+                continue
+            detail = f'field "{name}" has no place beside its messages; map_keys.{role}="" leaves it out'
+            raise RejectError("text_left_out", detail)
 
     def _require(self, record: Record, *roles: str) -> None:
         if not any(name in record for role in roles for name in self._names[role]):
@@ -52,8 +67,8 @@ class ChatReader:
 
     def _messages(self, record: Record, role: str, speaker_of_text: str | None = None) -> list[Message]:
         value, name = self._find(record, role)
-        is_text = isinstance(value, str | int | float) and not str(value).startswith(_MESSAGE_STARTS)
-        if speaker_of_text and is_text:
+        # An answer to a plain question may well be a dialogue in JSON.
+        if speaker_of_text and _is_text(value, role == "response" and _is_text(self._find(record, "prompt")[0])):
             return [{"role": speaker_of_text, "content": require_text(value, name)}]
         if not (type(value) is list and all(type(turn) is dict for turn in value)):
             value = as_objects(value, f'field "{name}"')
@@ -68,18 +83,34 @@ class ChatReader:
         return [{"role": role, "content": require_text(text, name)} for role, text in turns]
 
     def _prompt(self, record: Record) -> list[Message]:
-        prompt, query = self._messages(record, "prompt", "user"), self._messages(record, "query", "user")
-        if len(prompt) == len(query) == 1 and isinstance(text := prompt[0]["content"], str):
-            is_repeated = self._find(record, "prompt")[1] == "prompt" and query[0]["content"] in text
-            prompt = prompt if is_repeated else [prompt[0] | {"content": f"{text}\n{query[0]['content']}"}]
-        return self._history(record) + (prompt or query) if prompt or query else []
+        prompt, (query, name) = self._messages(record, "prompt", "user"), self._find(record, "query")
+        if query is not None and _is_text(query, True) and prompt and isinstance(prompt[-1]["content"], str):
+            prompt[-1] = prompt[-1] | {"content": f"{prompt[-1]['content']}\n{require_text(query, name)}"}
+        else:
+            prompt += self._messages(record, "query", "user")
+        system = prompt[:1] if prompt and prompt[0]["role"] == "system" else []
+        return system + self._history(record) + prompt[len(system) :] if prompt else []
+
+    def _answer(self, record: Record) -> list[Message]:
+        answer, (thought, name) = self._messages(record, "response", "assistant"), self._find(record, "thought")
+        if len(answer) == 1 and thought and str(thought).strip() not in str(answer[0]["content"]):
+            return [read_message({"thinking": thought} | answer[0], name)]
+        self._refuse_unused(record, answer, *["thought"] * bool(answer))
+        return answer
+
+    def _marked(self, record: Record, messages: list[Message]) -> list[Message]:
+        marks, name = self._find(record, "loss_mask")
+        if marks is None:
+            return messages
+        if not (isinstance(marks, list) and len(marks) == len(messages)):
+            raise malformed(f'field "{name}" has no mark for each message', 'Set map_keys.loss_mask="" to ignore it')
+        return [each | {"loss": False} if says_no(mark) else each for each, mark in zip(messages, marks, strict=True)]
 
     def _chat(self, record: Record, messages: list[Message], first_answer: int = 0) -> Chat:
-        if self._beside_messages.isdisjoint(record):
-            return Chat(messages, None, first_answer)
         for name in (name for name in MEDIA_FIELDS if record.get(name) not in (None, [], "", "[]")):
             raise RejectError("not_text", f'field "{name}" holds something other than text')
-        tools, (system, name) = read_tools(*self._find(record, "tools")) or None, self._find(record, "system")
+        tools = read_tools(*self._find(record, "tools")) or read_tools(*self._find(messages[0], "tools")) or None
+        messages, (system, name) = self._marked(record, messages), self._find(record, "system")
         if system is None or (messages[0]["role"] == "system" and messages[0]["content"] == system):
             return Chat(messages, tools, first_answer)
         if not isinstance(system, str):
@@ -91,14 +122,17 @@ class ChatReader:
 
     def supervised(self, record: Record) -> list[Chat]:
         messages = self._messages(record, "messages")
-        if messages and self._beside_messages.isdisjoint(record):
+        if messages and len(messages[0]) == 2 and self._beside_messages.isdisjoint(record):
             return [Chat(messages)]
-        if says_no((label := self._find(record, "label"))[0]):
-            raise RejectError(UNWANTED, f'its field "{label[1]}" marks the answer as bad')
+        for name in (name for name in self._names["label"] if says_no(record.get(name))):
+            raise RejectError(UNWANTED, f'its field "{name}" marks the answer as bad')
+        if messages:
+            self._refuse_unused(record, messages, "history")
         if messages and messages[-1]["role"] == "assistant":
+            self._refuse_unused(record, messages, "response", "thought")
             return [self._chat(record, messages)]
         self._require(record, "messages", "response")
-        prompt, answer = messages or self._prompt(record), self._messages(record, "response", "assistant")
+        prompt, answer = messages or self._prompt(record), self._answer(record)
         if not prompt:
             raise RejectError("empty_text", "it has no message")
         if not (messages or answer):
@@ -122,17 +156,29 @@ class ChatReader:
             if isinstance(self._find(record, "prompt")[0], list):
                 stated = self._messages(record, "prompt")
                 prompt = prompt if all(message in prompt for message in stated) else stated + prompt
+            self._refuse_unused(record, prompt, "history")
         else:
-            prompt = self._prompt(record) or self._messages(record, "messages")
+            prompt = self._prompt_of_pair(record, sides)
         if not prompt or any(side[0]["role"] != "assistant" for side in sides):
             raise malformed("both sides must be the assistant's answers to one prompt")
         return [self._chat(record, prompt + side, len(prompt)) for side in sides]
 
+    def _prompt_of_pair(self, record: Record, sides: list[list[Message]]) -> list[Message]:
+        """`messages` may end with one of the answers, or with the question, or before it."""
+        messages = self._messages(record, "messages")
+        if messages and any(messages[-1] == side[0] for side in sides):
+            messages.pop()
+        if not messages or messages[-1]["role"] in ("system", "assistant"):
+            prompt = self._prompt(record)
+            return messages + prompt if prompt else []
+        self._refuse_unused(record, messages, "history")
+        return messages
+
     def kinds_in(self, record: Record) -> set[str]:
         """Whether a record has a `preference` pair, a whole `supervised` conversation, or both."""
-        has_pair = all(self._find(record, role)[0] is not None for role in ("chosen", "rejected"))
-        messages = []
+        has_pair = is_whole = False
         with suppress(RejectError):
+            has_pair = all(self._find(record, role)[0] is not None for role in ("chosen", "rejected"))
             messages = self._messages(record, "messages")
-        is_whole = messages[-1]["role"] == "assistant" if messages else self._find(record, "response")[0] is not None
+            is_whole = messages[-1]["role"] == "assistant" if messages else bool(self._find(record, "response")[0])
         return {kind for kind, holds in (("preference", has_pair), ("supervised", is_whole)) if holds}

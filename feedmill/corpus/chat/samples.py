@@ -37,13 +37,14 @@ class Rendered:
 class Sampler:
     config: TokenizeConfig
     habits: Habits
-    bos_and_eos: list[str]
+    control_tokens: list[str]
+    """Beside those that the template puts around turns."""
     is_quick: bool
     _plain_layouts: dict[object, Layout | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         habits = self.habits
-        control = {*habits.shape.tokens, *self.bos_and_eos} if self.config.control_tokens != "keep" else set()
+        control = {*habits.shape.tokens, *self.control_tokens} if self.config.control_tokens != "keep" else set()
         self._control = any_of(control)
         self._tags = re.compile(f"({any_of(habits.sought_tags)})")
         self._unplain = [*control, *habits.sought_tags, *ODD_BLANKS]
@@ -115,10 +116,10 @@ class Sampler:
     def samples(self, chat: Chat) -> list[Rendered]:
         if plain := self._as_plain(chat):
             return [plain]
+        answers, chat = self._answers(chat), self.habits.adapt(chat)
         if found := re.search(self._control, json.dumps([chat.messages, chat.tools], ensure_ascii=False, default=str)):
             detail = f"its text holds {found[0]}, which would act as that token; control_tokens=keep allows that"
             raise RejectError("control_token", detail)
-        answers, chat = self._answers(chat), self.habits.adapt(chat)
         for taken in (TRIMMED_TEXT, WORDS):
             skeleton = Skeleton.of(chat, self._tags, taken)
             layouts = list(lay_out(skeleton, answers, self.habits, self._render, self._splits))

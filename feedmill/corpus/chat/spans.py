@@ -145,7 +145,8 @@ class _Rendering:
                 shown = holes_in(self.text[slice(*spans[at])]) if at in spans else self.holes.keys()
                 kinds |= {skeleton.kinds[hole] for hole in skeleton.holes[at] if hole not in shown}
         names = [tool["function"]["name"] for tool in self._tools or () if "function" in tool]
-        are_tools_shown = self._habits.shows_tools and all(name in self.text for name in names)
+        has_place = self._habits.shows_tools or self._messages[0].keys() & {"tools", "functions"}
+        are_tools_shown = has_place and all(name in self.text for name in names)
         return kinds | {TOOLS} if self._tools and not are_tools_shown else kinds
 
 

@@ -54,7 +54,8 @@ def _has_only_whole_objects(block: bytes, objects: int) -> bool:
     data = np.frombuffer(block, np.uint8)
     breaks = np.flatnonzero(data[:-1] == ord("\n"))
     lasts = data[breaks - 1 - (data[breaks - 1] == ord("\r"))]
-    return len(breaks) + 1 == objects and bool((lasts == ord("}")).all() and (data[breaks + 1] == ord("{")).all())
+    is_counted = block.startswith(b"{") and len(breaks) + 1 == objects
+    return is_counted and bool((lasts == ord("}")).all() and (data[breaks + 1] == ord("{")).all())
 
 
 @functools.cache

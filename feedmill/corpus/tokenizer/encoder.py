@@ -1,6 +1,7 @@
 """Encoding a batch with the fastest engine at hand, and checking a sample of it against the reference."""
 
 import sys
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 
@@ -55,6 +56,11 @@ class Encoder:
         """How many bytes of text each token stands for, if the vocabulary tells."""
         table = self._engines.reference.token_bytes
         return None if table is None else table.take(ids.ids)
+
+    def keeps_bytes_of(self, text: str) -> bool:
+        """Whether no part of it can shrink, which would hide another part's growth from a sum of `token_bytes`."""
+        has_blank_mark = self._spec.fast_library == "gigatoken" and "▁" in text
+        return text.isascii() or (unicodedata.is_normalized("NFC", text) and not has_blank_mark)
 
     def _check_sample(self, texts: list[str], bare: Ragged) -> None:
         assert self._engines.fast

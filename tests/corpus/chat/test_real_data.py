@@ -5,12 +5,13 @@ import datetime
 import json
 
 import pytest
+from tokenizers import Tokenizer, normalizers
 
 from feedmill.core.errors import InputError
 from feedmill.corpus.chat.rendering import Renderer
 from support import CASES, cli
 from support.chat import END, STRIPS_THOUGHTS, TOOLS, WITH_TOOLS, assert_ids, calling, chat, run, trained
-from support.corpus import SMOL, folder_of, read_key, read_rejects, reference
+from support.corpus import SMOL, folder_of, read_key, read_rejects, reference, save_tokenizer
 from support.files import put
 
 CHATS = CASES / "chats"
@@ -205,3 +206,81 @@ def test_a_fast_renderer_that_misses_what_the_template_does_is_caught(monkeypatc
     monkeypatch.setattr("feedmill.corpus.chat.samples.CHECKED_ONE_IN", 1)
     report = run([chat("q", "a!")], template)
     assert (trained(), "the fast renderer gave a wrong text" in report.warnings[-1]) == ([[f"a?{END}"]], True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"name": "add", "args": {"x": 1}, "id": "1", "type": "tool_call"},
+        {"name": "add", "input": {"x": 1}, "type": "tool_use"},
+        {"function": {"name": "add"}, "arguments": {"x": 1}},
+    ],
+)
+def test_arguments_are_found_under_other_libraries_names(call):
+    run([[*chat("q"), {"role": "assistant", "tool_calls": [call]}]], WITH_TOOLS)
+    assert trained() == [['add{"x": 1}<|endoftext|>']]
+
+
+DIALOGUE = json.dumps(chat("hi", "yo"))
+
+
+@pytest.mark.parametrize(
+    ("record", "messages"),
+    [
+        ({"prompt": "Is 1 prime?", "input": "1", "output": "No"}, chat("Is 1 prime?\n1", "No")),
+        ({"instruction": "q", "context": "c", "response": "a"}, chat("q\nc", "a")),
+        ({"prompt": [SYSTEM, *chat("q")], "input": "i", "completion": "a"}, [SYSTEM, *chat("q\ni", "a")]),
+        ({"instruction": "A dialogue?", "output": DIALOGUE}, chat("A dialogue?", DIALOGUE)),
+        ({"messages": [*chat("q"), {"role": "assistant", "content": "", "refusal": "No"}]}, chat("q", "No")),
+        ({"messages": chat("q", "a"), "response": "a", "prompt": "q"}, chat("q", "a")),
+        (
+            {"messages": [*chat("q"), RESULT | {"content": [{"title": "T", "text": "b"}]}, *chat("q", "a")]},
+            [*chat("q"), RESULT | {"content": '[{"title": "T", "text": "b"}]'}, *chat("q", "a")],
+        ),
+    ],
+)
+def test_no_field_of_a_known_shape_is_lost(record, messages):
+    run([record], WITH_TOOLS)
+    assert_ids([messages], WITH_TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        ({"messages": chat("q", "a"), "history": [["q0", "a0"]]}, "text_left_out"),
+        ({"messages": chat("q", "a"), "completion": "other"}, "text_left_out"),
+        ({"prompt": "q", "completion": "a", "reasoning_content": "t"}, "text_left_out"),
+        ([*chat("q"), {"role": "assistant", "content": "a", "reasoning": [{"text": "t"}]}], "text_left_out"),
+        ({"prompt": "q", "instruction": "other", "output": "a"}, "malformed"),
+        ([*chat("q"), calling('["x"]')], "malformed"),
+        ([*chat("q"), {"role": "assistant", "tool_calls": [{"name": "add", "params": {"x": 1}}]}], "malformed"),
+        ([*chat("q"), calling('{"x": "\\u003c|im_end|\\u003e"}')], "control_token"),
+        (chat("q", [{"type": ["text"]}]), "not_text"),
+        (chat("q", [{"type": "text", "text": "a", "loss": False}]), "unwanted_answer"),
+        ({"messages": chat("q", "a"), "loss_mask": [1, 0]}, "unwanted_answer"),
+        ({"messages": chat("q", "a"), "weight": 0}, "unwanted_answer"),
+    ],
+)
+def test_what_has_no_place_or_is_unwanted_drops_its_row(record, reason):
+    assert run([chat("q", "a"), record], WITH_TOOLS, max_malformed=1).rows.dropped == {reason: 1}
+
+
+def test_tools_are_found_on_the_system_message_and_in_anthropics_form():
+    tools = [{"name": "add", "input_schema": {"type": "object"}}, {"type": "search", "function": None}]
+    run([[SYSTEM | {"tools": tools}, *chat("q", "a")]], WITH_TOOLS)
+    assert_ids([[SYSTEM, *chat("q", "a")]], WITH_TOOLS, tools=[*TOOLS, {"type": "search"}])
+
+
+@pytest.mark.parametrize("more", [{"prompt": "q2", "cut": 2}, {"prompt": "q2", "cut": 3}, {"cut": 4}])
+def test_a_pairs_prompt_is_its_messages_up_to_the_question(more):
+    messages = chat("q1", "a1", "q2", "good")
+    record = {"messages": messages[: more["cut"]], "prompt": more.get("prompt"), "chosen": "good", "rejected": "bad"}
+    run([record], chat_data="preference")
+    assert_ids([messages], side="chosen_")
+
+
+def test_text_that_grows_in_one_place_and_shrinks_in_another_keeps_its_labels():
+    tokenizer = Tokenizer.from_str(reference(SMOL).to_str())
+    tokenizer.normalizer = normalizers.NFC()
+    run([chat("e\u0301\n", "\u0344.e\u0301")], WITH_TOOLS, tokenizer_model=save_tokenizer("t", tokenizer))
+    assert trained() == [[f"\u0308\u0301.\u00e9{END}"]]

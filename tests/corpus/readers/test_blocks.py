@@ -77,3 +77,7 @@ def test_the_size_of_blocks_changes_neither_files_nor_line_numbers(monkeypatch, 
         results.append((dataset_files(name), read_rejects(f"{name}/c"), report.rows, report.counts))
     assert results[0] == results[1]
     assert [each["line"] for each in results[1][1] if each["reason"] == "malformed"] == [102]
+
+
+def test_a_blank_first_line_does_not_make_up_for_two_objects_on_one_line():
+    assert json_rows.json_texts(Fields({"text": ""}), b'\n{"text":"a"}{"text":"b"}') is None
