@@ -4,6 +4,7 @@ It only saves time: `Staging.join_work` takes such a file if it holds exactly th
 """
 
 import hashlib
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -36,7 +37,7 @@ class EarlyJoin:
         storage.remove_local_tree(self._folder)  # also what a killed run has left
 
     def _begin(self) -> storage.Writer:
-        uri = storage.join(self._folder, f"{len(self._open)}.part")
+        uri = storage.join(self._folder, f"{uuid.uuid4().hex}.part")
         self._open.append(storage.Writer(uri, uri, hashlib.sha256(), durable=True))
         return self._open[-1]
 

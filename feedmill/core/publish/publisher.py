@@ -1,7 +1,7 @@
 """The right to write an output, and what a job does with it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self, TypeVar
 
 from feedmill.core import storage
@@ -72,11 +72,12 @@ class Publisher:
         self.release()
 
     def release(self) -> None:
-        with suppress(FeedmillError):  # the next owner tries again
-            if self._locks:
+        with ExitStack() as releases, suppress(FeedmillError):  # the next owner clears it too
+            for lock in (held := self._locks):
+                releases.callback(lock.release)
+            self._locks = []
+            if held:
                 self.early_join.clear()
-        while self._locks:
-            self._locks.pop().release()
 
     def check_locks(self) -> None:
         for lock in self._locks:

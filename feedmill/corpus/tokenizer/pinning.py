@@ -23,7 +23,7 @@ class _Used(Model):
 
 def _memo_uri(output: Output) -> str:
     """Each night of a plan has a new output, but all share the work folder."""
-    return storage.join(output.work_folder, "last-tokenizer.json")
+    return storage.join(output.work_folder, "subsets", "last-tokenizer.json")
 
 
 def remember_commit(output: Output, spec: TokenizerSpec) -> None:
