@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 MINIO ?= minio
+TRAINERS ?= $(VENV)/trainers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-served test-promises soak test-minio test-install lint docs bench constraints
+.PHONY: demo test test-served test-promises soak test-minio test-install test-trainers lint docs bench constraints
 
 demo: $(VENV)/.runs
 	$(BIN)/feedmill tokenize examples/text/config.yaml
@@ -29,6 +30,22 @@ test-minio: $(VENV)/.develops
 test-install: $(VENV)/.develops
 	$(BIN)/pytest -q -m install
 
+test-trainers: $(VENV)/.develops $(TRAINERS)/trl/.ready $(TRAINERS)/llamafactory/.ready
+	TRAINERS=$(abspath $(TRAINERS)) $(BIN)/pytest -q -m trainers
+
+$(TRAINERS)/trl/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 trl==1.21.0
+	touch $@
+
+# Only what its loader of data imports, and not its web interface.
+$(TRAINERS)/llamafactory/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 'transformers<5' 'datasets<=4' 'accelerate<=1.11' \
+		'peft<=0.18.1' 'trl<=0.24' einops omegaconf pillow scipy
+	$(@D)/bin/python -m pip install --quiet --no-deps llamafactory==0.9.5 torchaudio
+	touch $@
+
 lint: $(VENV)/.develops
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -45,6 +62,7 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/text.py $(CORPUS)
 	$(BIN)/python benchmarks/families.py $(CORPUS) $(MODELS)/tokenizers
 	$(BIN)/python benchmarks/growth.py $(CORPUS)
+	$(BIN)/python benchmarks/excluding.py $(CORPUS)
 	$(BIN)/python benchmarks/overheads.py $(CORPUS)
 	$(BIN)/python benchmarks/terabytes.py $(CORPUS)
 	$(BIN)/python benchmarks/instructions.py $(CORPUS)

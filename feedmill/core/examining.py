@@ -58,6 +58,8 @@ class FileFormat:
     noun: ClassVar[str] = ""
     suffixes: ClassVar[tuple[str, ...]] = ("",)
     """Of an item's files."""
+    only_job: ClassVar[str | None] = None
+    """Where another job's files may have the same names."""
 
     def inspect_alone(self, path: str) -> Inspection | None:
         """For input that no manifest lists, if the path is such."""
@@ -102,6 +104,8 @@ def _add_manifest(target: Target, output: Output, is_asked_for: bool) -> None:
     if is_asked_for or files.intersection(listed):
         target.manifests[output] = manifest
     for kind, items in target.items.items() if is_asked_for else ():
+        if kind.only_job not in (None, manifest.job):
+            continue
         items += kind.among(uri for uri in listed if uri not in files)
 
 
@@ -120,7 +124,7 @@ def find_target(path: str, formats: Sequence[FileFormat], tokenizer: str | None 
     for output in {each.manifest_uri: each for each in near + asked_for}.values():
         _add_manifest(target, output, output in asked_for)
     if not (any(target.items.values()) or target.manifests or target.problems):
-        nouns = ", ".join(kind.noun for kind in formats if kind.noun)
+        nouns = ", ".join(kind.noun for kind in formats if kind.noun and not kind.only_job)
         raise InputError(f"{location}: there is no {nouns} or manifest here. Check the path.")
     return target
 

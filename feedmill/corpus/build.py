@@ -14,11 +14,12 @@ from feedmill.core.report.manifest import Counts
 from feedmill.core.work.receipts import Tally, WorkFiles
 from feedmill.core.work.rejects import RejectLog
 from feedmill.core.work.workers import map_in_order
-from feedmill.corpus.handlers.base import EMPTY_ROWS, Encoded, Handler
+from feedmill.corpus.handlers.base import EMPTY_ROWS, GROUPS_ROLE, Encoded, Handler
 from feedmill.corpus.megatron.indexed import IndexBuilder
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers import read_blocks
 from feedmill.corpus.readers.rows import BLOCK_BYTES, BlockReader, Record, Texts
+from feedmill.corpus.source_handlers import Handlers
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.encoder import Encoder, EngineMismatchError, Sampling
 from feedmill.corpus.tokenizer.engines import load_engines
@@ -100,12 +101,16 @@ class DatasetWriter:
 class SubsetTokenizer:
     """The `Build` of the tokenize stage. It holds only settings, so it can travel to any worker."""
 
-    handler: Handler
+    handlers: Handlers
     tokenizer: TokenizerSpec
     wants_fast: bool
     sampling: Sampling
     """Of each subset's first batch."""
     threads: int
+
+    @property
+    def handler(self) -> Handler:
+        return self.handlers.usual
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
         with ExitStack() as stack:
@@ -119,7 +124,7 @@ class SubsetTokenizer:
         return tally
 
     def tokenize_into(self, writers: dict[str, DatasetWriter], reader: SubsetReader, files: WorkFiles) -> Tally:
-        handler, engines = self.handler, load_engines(self.tokenizer, self.wants_fast)
+        handler, engines = self.handlers.for_subset(reader.subset), load_engines(self.tokenizer, self.wants_fast)
         batches, rejects, counts = Batches(reader, handler), RejectLog(files), Counter[str]()
 
         def encode(batch: Batch) -> tuple[Batch, Encoded]:
@@ -137,6 +142,8 @@ class SubsetTokenizer:
         for batch, encoded in map_in_order(encode, batches, self.threads):
             for name, documents in encoded.datasets.items():
                 holds[name].update(writers[name].add(documents))
+            if encoded.groups is not None:
+                files[GROUPS_ROLE].write(encoded.groups.data)
             rejects.add(batch.rejects | {batch.sample_lines[at]: why for at, why in encoded.rejects.items()})
             counts.update(encoded.counts)
         return Tally(

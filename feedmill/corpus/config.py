@@ -13,11 +13,15 @@ from feedmill.corpus.megatron.names import DatasetsOutput
 
 HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
 MAIN_TEXT_KEYS = ("json_keys", "append_eod", "seq_length")
-IGNORED_SWITCHES = "tokenizer_hf_no_use_fast tokenizer_not_use_fast keep_sequential_samples streaming overwrite_cache"
+IGNORED_SWITCHES = """tokenizer_hf_no_use_fast tokenizer_not_use_fast keep_sequential_samples streaming overwrite_cache
+    use_gigatoken find_optimal_num_workers"""
 IGNORED_VALUES = """tokenizer_type vocab_file merge_file vocab_size pad_vocab_size_to make_vocab_size_divisible_by
-    partitions log_interval dataset_impl cache_dir script_data_dir seed"""
+    partitions log_interval dataset_impl cache_dir script_data_dir padded_vocab_size drop_thinking"""
 IGNORED_KEYS: dict[str, type] = dict.fromkeys(IGNORED_VALUES.split(), str)
 IGNORED_KEYS |= dict.fromkeys(IGNORED_SWITCHES.split(), bool) | {"interleave_probs": list}
+USUAL_VALUES = {"pad_to_multiple_of": ("1", "None"), "reasoning_effort": ("None",)}
+"""MindSpeed-LLM's keys that feedmill accepts only where they change nothing."""
+IGNORED_KEYS |= dict.fromkeys(USUAL_VALUES, str)
 
 
 class MergeConfig(JobConfig):
@@ -51,8 +55,11 @@ class TokenizeConfig(TokenizeKeys):
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for key in (key for key, usual in USUAL_VALUES.items() if str(values.get(key)) not in usual):
+            raise ValueError(f"{key} is not supported. Remove it.")
         is_plain_text = values.get("handler_name", "") in PLAIN_TEXT and not values.get("merge_group_keys")
-        if is_plain_text and (kind := values.get("tokenizer_type")) not in (None, *HUGGING_FACE_TYPES):
+        kind = values.get("tokenizer_type")
+        if kind == "MagistralTokenizer" or (is_plain_text and kind not in (None, *HUGGING_FACE_TYPES)):
             raise ValueError(
                 f"tokenizer_type {kind} is not supported. Use HuggingFaceTokenizer, with the tokenizer's hub name or "
                 "folder in tokenizer_model (for GPT-2: openai-community/gpt2)."

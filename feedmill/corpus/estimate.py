@@ -77,7 +77,7 @@ def estimate(plan: TokenizePlan, tokenizer_files: dict[str, bytes]) -> Estimate:
         # Evenly spread over the bytes, so that a large file counts for more.
         shares = (np.arange(SAMPLED_SUBSETS) + 0.5) / SAMPLED_SUBSETS
         chosen = np.searchsorted(ends, shares * ends[-1]).tolist() if subsets else []
-        yields = {at: _yield_per_byte(subsets[at], plan.build.handler, encoder) for at in set(chosen)}
+        yields = {at: _yield_per_byte(subsets[at], plan.build.handlers.for_source(name), encoder) for at in set(chosen)}
         totals[name] = np.mean([yields[at] for at in chosen], axis=0) * ends[-1] if subsets else np.zeros(2)
     tokens, output_bytes = np.sum(list(totals.values()), axis=0).round().astype(int).tolist()
     return Estimate(

@@ -31,7 +31,8 @@ class Merge(_DatasetsJob[MergeConfig]):
 
 class Tokenize(_DatasetsJob[TokenizeConfig]):
     config, flow_path = TokenizeConfig, "feedmill.flows.corpus.tokenize"
-    report_path, format_paths = "feedmill.corpus.report:TokenizeReport", ("feedmill.corpus.megatron.format:Datasets",)
+    report_path = "feedmill.corpus.report:TokenizeReport"
+    format_paths = ("feedmill.corpus.megatron.format:Datasets", "feedmill.corpus.sample_sets.format:SampleTables")
 
     def dry_run(self, config: TokenizeConfig) -> DryRun:
         from feedmill.corpus.estimate import dry_run

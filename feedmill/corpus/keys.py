@@ -1,7 +1,7 @@
 """The keys of `tokenize`, and what follows from them. Their names are those of the tools that it replaces."""
 
 import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -25,6 +25,7 @@ from feedmill.core.settings import (
 from feedmill.core.work.rejects import RowSettings
 from feedmill.corpus.megatron.names import PARTS_SUFFIX, RL_PROMPTS, DatasetsOutput
 from feedmill.corpus.sources import HUB_SCHEME
+from feedmill.corpus.steps import locate_step
 from feedmill.corpus.tokenizer.files import absolute_if_path
 
 MEGATRON, CHAT = "", "ChatHandler"
@@ -41,6 +42,7 @@ HandlerName = Literal[
     "R1AlpacaStyleInstructionHandler",
     "Math17kAlpacaStyleInstructionHandler",
     "AlpacaStyleProcessRewardHandler",
+    "PPOAlpacaStyleInstructionHandler",
     "ChatHandler",
 ]
 InputFormat = Literal["auto", "jsonl", "parquet", "arrow", "csv", "tsv", "text"]
@@ -70,6 +72,10 @@ def _tidy_template_name(name: object) -> object:
     return "empty" if name is None else name.strip() if isinstance(name, str) else name
 
 
+def _lower_none(value: object) -> object:
+    return "none" if value == "None" else value
+
+
 def _point_to_chat_handler(name: object) -> object:
     if isinstance(name, str) and name.lower().startswith("sharegpt"):
         raise ValueError("ShareGPT data goes through the tokenizer's own chat template. Use ChatHandler")
@@ -94,7 +100,17 @@ class Source(Settings):
     input: Inputs = Field(min_length=1)
     """As the `input` of `tokenize`."""
     weight: float | None = Field(None, gt=0, lt=1e100)
-    """Its share of what is trained on, relative to the others. Without weights, the shares are those of the tokens."""
+    """For plain text its share of what is trained on, relative to the others. Else how often each row is written."""
+    valid_only: bool = False
+    """Send all of it to validation."""
+    map_keys: Annotated[dict[str, str | None] | None, AS_JSON] = None
+    """In place of the run's."""
+    json_keys: Keys | None = Field(None, min_length=1, max_length=1)
+    """In place of the run's."""
+
+    @property
+    def own_keys(self) -> dict[str, Any]:
+        return self.model_dump(include={"map_keys", "json_keys"}, exclude_none=True)
 
 
 class TokenizeKeys(RowSettings, JobConfig):
@@ -116,11 +132,25 @@ class TokenizeKeys(RowSettings, JobConfig):
     """Where a text spells a special token, `keep` gives that token and `text` ordinary ones. `auto` keeps it in plain
     text, as Megatron-LM does, and drops a chat in which it could fake a turn."""
     sources: Annotated[list[Source], NOT_IN_KEY] = []
-    """For a pretraining mix, in place of `input`: each source's `name`, `input` and `weight`."""
+    """For a mix, in place of `input`: each source's `name`, `input`, and perhaps `weight` and keys of its own."""
     valid_fraction: Annotated[Share, NOT_IN_KEY] = 0
-    """The share of documents that go to validation, chosen by a hash of their text."""
+    """The share of documents that go to validation, chosen by a hash of their text or their prompt."""
     valid_seed: Annotated[int, NOT_IN_KEY] = Field(0, ge=0, lt=2**63)
     """The seed of that hash. Another one moves documents between the sides."""
+    output_format: Annotated[Literal["megatron", "parquet", "datasets", "bridge"], NOT_IN_KEY] = "megatron"
+    """How supervised and preference samples are stored. Changing it tokenizes nothing again."""
+    shuffle: Annotated[bool, NOT_IN_KEY] = False
+    """Shuffle the samples of post-training data, and their packs."""
+    seed: Annotated[int, BeforeValidator(lambda seed: seed or 0), NOT_IN_KEY] = Field(0, ge=0, lt=2**63)
+    """The seed of `shuffle`, and of the rows that a fraction of a `weight` takes."""
+    steps: Annotated[list[Annotated[Text, AfterValidator(locate_step)]], BeforeValidator(as_list), NOT_IN_KEY] = []
+    """Your own functions, as `module:function`. Each takes a record, and returns one, or None to drop it."""
+    min_tokens: int = Field(0, ge=0)
+    """Drop a document or sample with fewer tokens."""
+    exclude: Annotated[Inputs, NOT_IN_KEY] = []
+    """Evaluation sets, as files, folders or patterns. A row that holds one of their texts is dropped."""
+    exclude_tokens: int = Field(32, ge=8, le=512)
+    """How many tokens in a row must be shared with such a text."""
     token_budget: Annotated[float | None, NOT_IN_KEY] = Field(None, ge=1, lt=1e100)
     """The tokens that you will train on, such as `2e12`, for each source's epochs. By default all training tokens."""
     merge: Annotated[bool, NOT_IN_KEY] = True
@@ -141,8 +171,8 @@ class TokenizeKeys(RowSettings, JobConfig):
     """A JSON file of prompt templates that replaces the built-in ones."""
     allow_new_tokens: Annotated[bool, NOT_IN_KEY] = False
     """Give a template's stop word that the vocabulary lacks a new id. The model's embedding must have that row."""
-    enable_thinking: Annotated[bool, BeforeValidator(lambda value: value or False)] = False
-    """Keep the answers' thoughts under the `qwen3` template."""
+    enable_thinking: Annotated[bool | Literal["none"] | None, BeforeValidator(_lower_none)] = None
+    """Under a reasoning template, `true` and `none` keep thoughts, and `true` also trains a missing one as empty."""
     dataset_additional_keys: Annotated[Keys, BeforeValidator(lambda keys: keys or [])] = []
     """Further outputs of the R1 and Math17k handlers: `labels` for the answer, or a field's name."""
     placeholder_token: Verbatim = "ки"
@@ -179,6 +209,8 @@ class TokenizeKeys(RowSettings, JobConfig):
     """The language of the sentence splitter."""
     tokenizer_hf_no_include_special_tokens: bool = False
     """Leave out the tokens that the tokenizer puts around plain text, such as BOS."""
+    tokenizer_special_tokens: Annotated[Verbatims, BeforeValidator(lambda tokens: tokens or [])] = []
+    """Further special tokens for plain text. One that the vocabulary lacks needs `allow_new_tokens`."""
     tokenizer_source: Annotated[Literal["file", "transformers"] | None, NOT_IN_KEY] = None
     """Whose ids count where they differ: `file` or `transformers`. By default the file's, with a warning."""
     trust_remote_code: Annotated[bool, NOT_IN_KEY] = False
@@ -202,7 +234,14 @@ class TokenizeKeys(RowSettings, JobConfig):
 
     @property
     def is_mix(self) -> bool:
-        return bool(self.sources or self.valid_fraction or not self.merge)
+        """Of plain text, which a blend then lists."""
+        return self.is_plain_text and bool(self.sources or self.valid_fraction or not self.merge)
+
+    @property
+    def is_arranged(self) -> bool:
+        """Whether samples are split, weighted, shuffled or stored as tables, and not just joined."""
+        is_asked = self.sources or self.valid_fraction or self.shuffle or self.output_format != "megatron"
+        return bool(is_asked) and not self.is_plain_text
 
     @property
     def mix(self) -> list[Source]:

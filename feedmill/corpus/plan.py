@@ -1,8 +1,7 @@
 """Planning a tokenize run: its tokenizer, handler, subsets and workers. Nothing here writes to the output."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice, pairwise
 
 from feedmill.core import storage
@@ -18,21 +17,17 @@ from feedmill.core.work.subsets import SubsetPlan, make_plan
 from feedmill.core.work.units import Explained, find_done
 from feedmill.core.work.workers import Execution, Workload, choose_execution
 from feedmill.corpus.build import SubsetTokenizer
-from feedmill.corpus.chat.handler import Chats
 from feedmill.corpus.chat.records import ChatReader
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import Handler
-from feedmill.corpus.handlers.plain import GeneralPretrainText, MegatronText
-from feedmill.corpus.handlers.process_reward import ProcessRewards
-from feedmill.corpus.handlers.splitting import Splitting
-from feedmill.corpus.handlers.templated import Instructions, MessagePrompts, Preferences, Prompts
 from feedmill.corpus.handlers.templates import load_template
-from feedmill.corpus.keys import HandlerName
 from feedmill.corpus.megatron.names import OWN_FILES, SUFFIXES
 from feedmill.corpus.mixes.parts import Part, PartUnit, pack_parts
 from feedmill.corpus.readers import FORMATS, cut_file, read_rows
 from feedmill.corpus.readers.rows import Fields, Row
+from feedmill.corpus.source_handlers import Handlers
 from feedmill.corpus.sources import find_corpus
+from feedmill.corpus.steps import Step
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 from feedmill.corpus.tokenizer.encoder import MOST_CHECKED_CHARACTERS, Sampling
 from feedmill.corpus.tokenizer.engines import refuse_unspellable_tokens, with_tokens
@@ -40,19 +35,10 @@ from feedmill.corpus.tokenizer.files import Fetched
 from feedmill.corpus.tokenizer.pinning import refuse_drift
 from feedmill.corpus.tokenizer.resolve import ResolvedTokenizer, resolve
 
-STAGE_VERSION = 3
+STAGE_VERSION = 4
 
-HANDLERS: dict[HandlerName, Callable[[TokenizeConfig, TokenizerSpec], Handler]] = {
-    "": MegatronText,
-    "GeneralPretrainHandler": GeneralPretrainText,
-    "AlpacaStyleInstructionHandler": Instructions,
-    "AlpacaStylePairwiseHandler": Preferences,
-    "R1AlpacaStyleInstructionHandler": Prompts,
-    "Math17kAlpacaStyleInstructionHandler": MessagePrompts,
-    "AlpacaStyleProcessRewardHandler": ProcessRewards,
-    "ChatHandler": Chats,
-}
 SECONDS_PER_MB = {"fastokens": 0.02, "gigatoken": 0.05, "tokenizers": 1.0, "transformers": 1.2}
+STEP_SECONDS_PER_MB = 0.02
 # Below this, loading the fast engine in a process costs more than it saves.
 FAST_ENGINE_FROM_MB = 4
 # With more, looking into each file would make planning take minutes on S3.
@@ -68,6 +54,10 @@ MOST_FIRST_TEXTS_CHECKED, CHECKED_START_CHARACTERS = 1000, 200
 class Corpus(Inputs):
     file_counts: dict[str, int] = field(default_factory=dict)
     """By source."""
+
+    def with_sources(self) -> list[tuple[FileInfo, str]]:
+        names = (name for name, count in self.file_counts.items() for _ in range(count))
+        return list(zip(self.files, names, strict=True))
 
 
 @dataclass(frozen=True)
@@ -92,7 +82,7 @@ class TokenizePlan:
     @property
     def joined_sizes(self) -> list[int]:
         """How many subsets each source has, if this process will join them as they are."""
-        is_joined_here = not (self.config.pack or self.config.uses_dask)
+        is_joined_here = not (self.config.pack or self.config.is_arranged or self.config.uses_dask)
         return [own.stop - own.start for own in self.places.values() if is_joined_here]
 
     def part_units(self) -> list[PartUnit]:
@@ -122,10 +112,10 @@ def find_tokenizer(config: TokenizeConfig, fetched: Fetched | None = None) -> Re
     refuse_drift(config.target, tokenizer.spec)
     if tokenizer.spec.spells_control_tokens:
         refuse_unspellable_tokens(tokenizer)
-    if not config.uses_prompt_template:
-        return tokenizer
-    template = load_template(config.prompt_type, config.prompt_type_path)
-    tokenizer = with_tokens(tokenizer, template.stop_words, template.named_tokens)
+    if config.uses_prompt_template:
+        template = load_template(config.prompt_type, config.prompt_type_path)
+        tokenizer = with_tokens(tokenizer, template.stop_words, template.named_tokens)
+    tokenizer = with_tokens(tokenizer, config.tokenizer_special_tokens, [])
     if not config.allow_new_tokens:
         tokenizer.spec.refuse_new_tokens()
     return tokenizer
@@ -136,19 +126,21 @@ def _cut(config: TokenizeConfig, fields: Fields, size_bytes: int, file: FileInfo
     return cut_file(file, fields, size_bytes, config.input_format, unknown_is_jsonl, trusts_names=is_one_of_many)
 
 
-def first_rows(config: TokenizeConfig, inputs: Inputs, fields: Fields) -> Iterator[tuple[Subset, Row]]:
-    """The input's rows from its start, for a caller that wants only a few. Line numbers are the file's own."""
-    for file in inputs.files:
+def first_rows(config: TokenizeConfig, files: list[FileInfo], fields: Fields) -> Iterator[tuple[Subset, Row]]:
+    """The files' rows from their start, for a caller that wants only a few. Line numbers are the file's own."""
+    for file in files:
         for subset in _cut(config, fields, 2**62, file, is_one_of_many=False):
             yield from ((subset, row) for row in read_rows(SubsetReader(subset), fields))
 
 
-def settle_chat_data(config: TokenizeConfig, inputs: Inputs) -> TokenizeConfig:
+def settle_chat_data(config: TokenizeConfig, inputs: Corpus) -> TokenizeConfig:
     """Tell supervised chats from preference data by the first record that is either."""
     if config.handler_name != "ChatHandler" or config.chat_data != "auto":
         return config
-    reader = ChatReader(config.map_keys)
-    records = (record for _, (_, record, _) in islice(first_rows(config, inputs, reader.fields), MOST_ROWS_TO_TELL))
+    reader = ChatReader(config.mix[0].own_keys.get("map_keys", config.map_keys))
+    fields = replace(reader.fields, steps=tuple(map(Step.load, config.steps)))
+    files = inputs.files[: inputs.file_counts[config.mix[0].name]]
+    records = (record for _, (_, record, _) in islice(first_rows(config, files, fields), MOST_ROWS_TO_TELL))
     kinds = next(filter(None, (reader.kinds_in(each) for each in records if isinstance(each, dict))), {"supervised"})
     if len(kinds) > 1:
         raise ConfigError(
@@ -174,10 +166,8 @@ def _refuse_strangers(config: TokenizeConfig, handler: Handler) -> None:
 
 def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: TokenizerSpec) -> TokenizePlan:
     config = settle_chat_data(config, inputs)
-    handler = HANDLERS[config.handler_name](config, tokenizer)
-    if config.is_mix:
-        handler = Splitting(handler, config.valid_fraction, config.valid_seed)
-    if not config.is_plain_text:
+    handler = (handlers := Handlers.make(config, tokenizer)).usual
+    if not config.is_plain_text and config.output_format == "megatron":
         _refuse_strangers(config, handler)
     if config.merge:  # publishing would refuse it too, but only after the work
         stems = ["_".join(filter(None, [config.target.name, source.name])) for source in config.mix]
@@ -187,17 +177,25 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
         "tokenizer": tokenizer.identity,
         "engine": [tokenizer.engine, versions[tokenizer.engine], versions["tokenizers"]],
         **config.settings_in_key(),
-        **handler.recipe(),
+        **handlers.recipe(),
         **({} if config.merge else {"merge": False}),
     }
     cutting = [fields.names, fields.watched, config.subset_bytes, config.input_format, config.handler_name]
-    cut = partial(_cut, config, fields, config.subset_bytes, is_one_of_many=len(inputs.files) > MOST_FILES_OPENED)
+    cutting += [handlers.of_source, config.steps] if handlers.of_source or config.steps else []
+    source_of = {file.uri: name for file, name in inputs.with_sources()} if handlers.variants else {}
+
+    def cut(file: FileInfo) -> list[Subset]:
+        own = handlers.for_source(source_of.get(file.uri, "")).fields
+        return _cut(config, own, config.subset_bytes, file, is_one_of_many=len(inputs.files) > MOST_FILES_OPENED)
+
     work = make_plan(config.stage(f"tokenize {STAGE_VERSION}", recipe), inputs.files, cut, cutting)
     firsts = list(accumulate(work.subset_counts, initial=0))
     spans = pairwise(accumulate(inputs.file_counts.values(), initial=0))
     places = {
         name: slice(firsts[start], firsts[end]) for name, (start, end) in zip(inputs.file_counts, spans, strict=True)
     }
+    for name, own in places.items():
+        work.subsets[own] = [handlers.marked(subset, name) for subset in work.subsets[own]]
     parts = [] if config.merge else pack_parts(work, places, config.part_bytes, config.force)
 
     pending = work.pending()
@@ -205,14 +203,17 @@ def plan_tokenizing(config: TokenizeConfig, inputs: Corpus, tokenizer: Tokenizer
     encoding_seconds = pending_mb * SECONDS_PER_MB[tokenizer.engine]
     workload = Workload(
         subsets=len(pending) if config.merge else min(len(pending), len(parts)),
-        python_seconds=pending_mb * handler.python_seconds_per_mb + encoding_seconds * tokenizer.needs_transformers,
+        python_seconds=pending_mb * (handler.python_seconds_per_mb + STEP_SECONDS_PER_MB * len(config.steps))
+        + encoding_seconds * tokenizer.needs_transformers,
         native_seconds=encoding_seconds * (not tokenizer.needs_transformers),
     )
     execution = choose_execution(config, workload)
-    wants_fast = pending_mb >= FAST_ENGINE_FROM_MB * execution.processes
+    exclusion = handler.screen and handler.screen.exclusion
+    excluded_mb = sum(subset.size_bytes for subset in exclusion.subsets) / 10**6 if exclusion else 0
+    wants_fast = pending_mb / execution.processes + excluded_mb >= FAST_ENGINE_FROM_MB
     usual_share = min(MOST_CHECKED_SHARE, CHECKED_MB / (pending_mb or 1))
     share = usual_share if config.check_share is None else config.check_share
     first = MOST_CHECKED_CHARACTERS if len(pending) <= MOST_FIRST_TEXTS_CHECKED else CHECKED_START_CHARACTERS
-    build = SubsetTokenizer(handler, tokenizer, wants_fast, Sampling(share, first), execution.threads)
+    build = SubsetTokenizer(handlers, tokenizer, wants_fast, Sampling(share, first), execution.threads)
     warnings = inputs.warnings + tokenizer.warnings()
     return TokenizePlan(config, tokenizer, work, execution, build, warnings, inputs.file_counts, places, parts)

@@ -8,10 +8,11 @@ from feedmill.core.report.manifest import Result
 from feedmill.core.report.summaries import Summary, count
 from feedmill.core.settings import Model
 from feedmill.corpus.config import PreviewConfig
-from feedmill.corpus.handlers.base import UNMAPPED, Handler
+from feedmill.corpus.handlers.base import UNDECIDED_THOUGHT, UNMAPPED, Handler
 from feedmill.corpus.megatron.display import Shown, show
-from feedmill.corpus.plan import HANDLERS, find_inputs, find_tokenizer, first_rows, settle_chat_data
+from feedmill.corpus.plan import find_inputs, find_tokenizer, first_rows, settle_chat_data
 from feedmill.corpus.readers.rows import Record
+from feedmill.corpus.source_handlers import Handlers
 from feedmill.corpus.tokenizer.encoder import Encoder
 from feedmill.corpus.tokenizer.engines import Reference, load_engines
 
@@ -65,16 +66,19 @@ def _show_record(
 def preview(asked: PreviewConfig) -> PreviewedRows:
     inputs, tokenizer = find_inputs(asked), find_tokenizer(asked)
     config = settle_chat_data(asked, inputs)
-    handler = HANDLERS[config.handler_name](config, tokenizer.spec)
+    handlers = Handlers.make(config, tokenizer.spec, splits=False)
+    handler, sources = handlers.for_source(config.mix[0].name), inputs.with_sources()
+    own_handlers = ((file, handlers.for_source(name)) for file, name in sources)
+    all_rows = ((own, *each) for file, own in own_handlers for each in first_rows(config, [file], own.fields))
     engines = load_engines(tokenizer.spec, wants_fast=False, contents=tokenizer.files)
     encoder, rows = Encoder(tokenizer.spec, engines), list[PreviewedRow]()
     unseen = dict(handler.fields.expected)
-    for subset, (line, record, _) in first_rows(config, inputs, handler.fields):
+    for own, subset, (line, record, _) in all_rows:
         if len(rows) >= asked.rows:
             break
         unseen = {name: key for name, key in unseen.items() if isinstance(record, Reject) or name not in record}
         counted = encoder.counts[reason := asked.reason or ""]
-        shown = _show_record(record, handler, encoder, engines.reference)
+        shown = _show_record(record, own, encoder, engines.reference)
         if reason and encoder.counts[reason] == counted and not (isinstance(shown, Reject) and shown.reason == reason):
             continue
         if isinstance(shown, Reject):
@@ -90,6 +94,8 @@ def preview(asked: PreviewConfig) -> PreviewedRows:
         warnings.append(f"No row has the reason {asked.reason}. A report names them in rows.dropped and counts.")
     if not config.max_malformed and any(row.dropped == MALFORMED for row in rows):
         warnings.append("A run fails on a malformed row, unless max_malformed allows it.")
+    if any(row.dropped == UNDECIDED_THOUGHT for row in rows):
+        warnings.append("A run fails on a thought, until enable_thinking is true, none or false.")
     if any(row.dropped == UNMAPPED for row in rows):
         warnings.append("A run fails on an unmapped field, until map_keys maps it or switches it off.")
     return PreviewedRows(rows=rows, warnings=warnings, is_packed=config.pack)

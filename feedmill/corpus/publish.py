@@ -1,5 +1,6 @@
 """The end of a tokenize run: its checks, its report, and publishing."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from feedmill.core.errors import InputError
@@ -11,7 +12,7 @@ from feedmill.core.work.drop_limits import collect_within_limits
 from feedmill.core.work.rejects import REJECTS_ROLE, total_rows, write_rejects
 from feedmill.core.work.subsets import DoneSubset
 from feedmill.corpus.assemble import Assembly
-from feedmill.corpus.handlers.base import TOO_LONG, UNMAPPED
+from feedmill.corpus.handlers.base import TOO_LONG, UNDECIDED_THOUGHT, UNMAPPED
 from feedmill.corpus.megatron.index_caches import check_replacing
 from feedmill.corpus.megatron.indexed import counts_of
 from feedmill.corpus.mixes.pruning import part_hashes, prune_own_parts, published_parts
@@ -30,15 +31,18 @@ def collect_subsets(plan: TokenizePlan, results: Iterable[DoneSubset]) -> list[D
     """Gather the finished subsets, and fail if the input is not fit to be published."""
     config = plan.config
     fatal = {UNMAPPED: 'To leave it out, set that key to ""'}
+    fatal[UNDECIDED_THOUGHT] = "Set enable_thinking to true or none to keep thoughts, or to false to remove them"
     if config.on_too_long == "fail":
         fatal[TOO_LONG] = "Raise seq_length, or set on_too_long to drop or truncate"
     done = collect_within_limits(plan.work, results, config, plan.file_counts, fatal)
-    seen = {name for item in done for name in item.receipt.tally.fields_seen}
-    for name, setting in plan.build.handler.fields.expected.items():
-        if name not in seen:
-            raise InputError(
-                f'{plan.work.files[0].uri}: no record has the field "{name}". Correct {setting}, or set it to "".'
-            )
+    by_handler = defaultdict(list)
+    for item in done:
+        by_handler[plan.build.handlers.for_subset(item.unit.subset)].append(item)
+    for handler, own in by_handler.items():
+        seen, uri = {name for item in own for name in item.receipt.tally.fields_seen}, own[0].unit.subset.file.uri
+        for name, setting in handler.fields.expected.items():
+            if name not in seen:
+                raise InputError(f'{uri}: no record has the field "{name}". Correct {setting}, or set it to "".')
     return done
 
 

@@ -16,6 +16,7 @@ from feedmill.corpus.mixes.blend import Blend, Member, datasets_in, source_warni
 from feedmill.corpus.mixes.parts import DonePart, remember_packing
 from feedmill.corpus.plan import TokenizePlan
 from feedmill.corpus.publish import WriteDatasets, collect_subsets, publish_datasets, publish_with, receipts_count
+from feedmill.corpus.publish_samples import publish_samples
 from feedmill.corpus.report import TokenizeReport
 
 
@@ -56,7 +57,7 @@ def _write_blend(plan: TokenizePlan, members: list[Member], files: Iterable[Outp
 def publish_merged(plan: TokenizePlan, done: list[DoneSubset], publisher: Publisher) -> TokenizeReport:
     """Of a mix, a source whose subsets are unchanged is not written again."""
     if not plan.config.is_mix:
-        return publish_datasets(plan, done, publisher)
+        return (publish_samples if plan.config.is_arranged else publish_datasets)(plan, done, publisher)
     output = publisher.output
 
     def write(staging: Staging) -> Fields:

@@ -104,3 +104,6 @@ class Documents:
 
     def keep_sequences(self, flags: Flags) -> "Documents":
         return self if flags.all() else Documents(self.sequences.keep(flags), sum_groups(flags, self.sizes))
+
+    def keep(self, flags: Flags) -> "Documents":
+        return Documents(self.sequences.keep(np.repeat(flags, self.sizes)), self.sizes[flags])

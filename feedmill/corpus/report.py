@@ -5,7 +5,7 @@ from feedmill.core.report.manifest import Report
 from feedmill.core.report.summaries import Chart, Summary, Table, count, name_some
 from feedmill.core.settings import Model
 from feedmill.corpus.megatron.indexed import DatasetSummary
-from feedmill.corpus.megatron.names import PARTS_SUFFIX
+from feedmill.corpus.megatron.names import PARTS_SUFFIX, PER_SPLIT_SUFFIX, parse_dataset
 from feedmill.corpus.megatron.packing import PackingReport
 from feedmill.corpus.mixes.blend import SourceReport
 
@@ -33,10 +33,21 @@ class TokenizerReport(Model):
     """Texts that both engines encoded, with the same result."""
 
 
+class SampleTable(Model):
+    path: str
+    split: str
+    rows: int
+    """Samples, or packs of them."""
+    samples: int
+    tokens: int
+
+
 class TokenizeReport(Report):
     libraries = ("tokenizers", "fastokens", "gigatoken", "transformers", "pyarrow")
 
     datasets: list[DatasetSummary]
+    tables: list[SampleTable] = []
+    """In place of `datasets`, in the other output formats."""
     tokenizer: TokenizerReport
     counts: dict[str, int]
     packing: PackingReport | None = None
@@ -51,15 +62,18 @@ class TokenizeReport(Report):
         at = f" at {used.commit:.7}" if used.commit and "@" not in used.name else ""
         tokenizer = f"Tokenizer: {used.name}{at}, run by {used.engine}."
         tokenizer += " Documents end with {} ({}).".format(*used.eod) if used.eod else ""
-        lines = [*_describe_datasets(self), f"{tokenizer} {counts.capitalize()}." if counts else tokenizer]
+        lines = _describe_datasets(self) + [
+            f"{storage.join(self.folder, each.path)}: {count(each.samples, 'sample')}, {count(each.tokens, 'token')}"
+            for each in self.tables
+        ]
+        lines.append(f"{tokenizer} {counts.capitalize()}." if counts else tokenizer)
         if packing := self.packing:
             packed = f"{count(packing.samples, 'sample')} in {count(packing.packs, 'pack')}"
             lines.append(f"{packed}, {packing.fill_ratio:.1%} full.")
-        if self.sources:
-            blend = storage.join(self.folder, f"{self.name}.blend.json")
-            lines.append(f"Train with: --per-split-data-args-path {blend}")
+        lines += _how_to_load(self)
+        is_mixed = any(each.name or each.valid_tokens or not self.tables for each in self.sources)
         header = ["Source", "Share", "Train tokens", "Valid tokens", "Epochs"]
-        tables = [Table("Sources", header, list(map(_source_row, self.sources)))] if self.sources else []
+        tables = [Table("Sources", header, list(map(_source_row, self.sources)))] if is_mixed else []
         return Summary(lines, tables, _length_charts(self))
 
 
@@ -89,6 +103,23 @@ class MergeReport(Report):
         sources = (name_some([storage.name(prefix) for prefix in members], 10) for members in self.groups.values())
         lines = [f"{line}\n  from {names}" for line, names in zip(_describe_datasets(self), sources, strict=True)]
         return Summary(lines, charts=_length_charts(self))
+
+
+def _how_to_load(report: TokenizeReport) -> list[str]:
+    prefix, kind = storage.join(report.folder, report.name), report.config.get("output_format", "megatron")
+    files = {each.split: storage.join(report.folder, each.path) for each in report.tables}
+    if kind == "datasets":
+        return [f"Load with: datasets.load_from_disk({prefix!r})", f"In LLaMA-Factory: tokenized_path: {prefix}"]
+    if kind == "bridge":
+        keys = {"train": "packed_train_data_path", "valid": "packed_val_data_path"}
+        return [f"In Megatron-Bridge: {', '.join(f'{keys[split]}={uri!r}' for split, uri in files.items())}"]
+    if kind == "parquet":
+        packed = ["In TRL: SFTConfig(padding_free=True, max_length=None)"] * bool(report.packing)
+        return [f"Load with: datasets.load_dataset('parquet', data_files={files!r})", *packed]
+    if any(file.path.endswith(PER_SPLIT_SUFFIX) for file in report.outputs):
+        return [f"Train with: --per-split-data-args-path {prefix}{PER_SPLIT_SUFFIX}"]
+    first = storage.join(report.folder, report.datasets[0].name)
+    return [f"Train with: --data-path {parsed[0] if (parsed := parse_dataset(first)) else first}"]
 
 
 def _source_row(source: SourceReport) -> list[str]:

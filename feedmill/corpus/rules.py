@@ -14,6 +14,7 @@ from feedmill.corpus.keys import (
 )
 from feedmill.corpus.megatron.names import MASK, RL_PROMPTS
 
+MOST_REPEATS = 1000
 TEMPLATE_ROLES = ("prompt", "query", "response", "history", "system", "chosen", "rejected")
 CHAT_FIELDS: dict[str, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation"),
@@ -40,7 +41,7 @@ USED_BY = {
     **dict.fromkeys(TEMPLATE_KEYS, (*TEMPLATED, PROCESS_REWARD)),
     **dict.fromkeys(["placeholder_token", "reward_tokens"], (PROCESS_REWARD,)),
     "append_eod": (*PLAIN_TEXT, INSTRUCTION),
-    "allow_new_tokens": (*TEMPLATED, PROCESS_REWARD),
+    "allow_new_tokens": (*TEMPLATED, PROCESS_REWARD, *PLAIN_TEXT),
     "map_keys": (*TEMPLATED, CHAT),
     "dataset_additional_keys": RL_PROMPTS,
 }
@@ -51,13 +52,17 @@ def unused(config: TokenizeKeys) -> list[str]:
     keys = [key for key, handlers in USED_BY.items() if config.handler_name not in handlers]
     keys += [] if config.split_sentences else ["keep_newlines", "lang"]
     keys += ["part_mb", "parts_dir"] if config.merge else ["subset_mb", "keep_subsets"]
-    keys += [] if config.is_mix else ["valid_seed", "token_budget"]
+    keys += [] if config.is_mix else ["token_budget"] if config.valid_fraction else ["valid_seed", "token_budget"]
+    keys += [] if config.is_arranged else ["seed"]
+    keys += [] if config.exclude else ["exclude_tokens"]
     keys += [] if config.pack else ["n_subs"]
     return list(dict.fromkeys(keys))
 
 
 def _changed(config: TokenizeKeys, *keys: str) -> list[str]:
-    return [key for key in keys if getattr(config, key) != type(config).model_fields[key].default]
+    """The originals' own configs state `enable_thinking` at their defaults, whatever the handler."""
+    changed = [key for key in keys if getattr(config, key) != type(config).model_fields[key].default]
+    return [key for key in changed if key != "enable_thinking" or config.enable_thinking is True]
 
 
 def _length_problems(config: TokenizeKeys) -> Iterator[str]:
@@ -74,7 +79,8 @@ def _length_problems(config: TokenizeKeys) -> Iterator[str]:
 def _role_problems(config: TokenizeKeys) -> Iterator[str]:
     roles = tuple(CHAT_FIELDS) if config.handler_name == CHAT else TEMPLATE_ROLES
     answers = ("chosen", "rejected") if config.handler_name == PAIRWISE else ("response",)
-    for role, field in (config.map_keys or {}).items():
+    mappings = [config.map_keys, *(source.map_keys for source in config.sources)]
+    for role, field in (pair for each in mappings for pair in (each or {}).items()):
         if role not in roles:
             yield f"map_keys has no role {role}. The roles are {', '.join(roles)}."
         if role in answers and not field and config.handler_name in TEMPLATED:
@@ -84,14 +90,37 @@ def _role_problems(config: TokenizeKeys) -> Iterator[str]:
 
 
 def _mix_problems(config: TokenizeKeys) -> Iterator[str]:
-    if config.is_mix and not (config.is_plain_text and len(config.json_keys) == 1):
+    if config.is_mix and len(config.json_keys) > 1:
         yield f"{_changed(config, 'sources', 'valid_fraction', 'merge')[0]} is for plain text with one of json_keys."
+    if not (config.merge or config.is_plain_text):
+        yield "merge is for plain text with one of json_keys."
+    wrong_key = "map_keys" if config.is_plain_text else "json_keys"
+    for source in config.sources:
+        if wrong_key in source.own_keys:
+            yield f"The source {source.name} has {wrong_key}, which this handler_name does not use."
+        if source.valid_only and source.weight:
+            yield f"The source {source.name} is valid_only, so it takes no weight."
+        if not config.is_plain_text and (source.weight or 0) > MOST_REPEATS:
+            yield f"The weight of {source.name} would repeat each row more than {MOST_REPEATS:,} times. Lower it."
+    if all(source.valid_only for source in config.mix):
+        yield "Every source is valid_only, which leaves nothing to train on."
     if len({source.name.lower() for source in config.sources}) < len(config.sources):
         yield "Two sources have the same name. Rename one."
-    if len({source.weight is None for source in config.sources}) > 1:
+    if config.is_mix and len({source.weight is None for source in config.sources if not source.valid_only}) > 1:
         yield "Give every source a weight, or none."
     if config.valid_fraction == 1:
         yield "valid_fraction leaves nothing to train on. It is a share, such as 0.001."
+
+
+def _output_problems(config: TokenizeKeys) -> Iterator[str]:
+    if config.output_format != "megatron" and config.handler_name not in (INSTRUCTION, PAIRWISE, CHAT):
+        yield f"output_format is for supervised and preference data, from {INSTRUCTION}, {PAIRWISE} or {CHAT}."
+    if config.output_format == "bridge" and (config.handler_name == PAIRWISE or config.chat_data == "preference"):
+        yield "output_format=bridge is for supervised data."
+    if config.shuffle and config.is_plain_text:
+        yield "shuffle is for post-training data. Megatron shuffles plain documents itself."
+    if config.tokenizer_special_tokens and not config.is_plain_text:
+        yield "tokenizer_special_tokens is for plain text."
 
 
 def problems(config: TokenizeKeys) -> Iterator[str]:
@@ -112,8 +141,7 @@ def problems(config: TokenizeKeys) -> Iterator[str]:
         yield "eod_token is for plain text with append_eod=true."
     if config.control_tokens == "text" and not config.is_plain_text:
         yield "control_tokens=text is for plain text. A template's own special tokens must stay special."
-    if config.enable_thinking and config.prompt_type != "qwen3":
-        yield "enable_thinking needs prompt_type=qwen3."
     yield from _mix_problems(config)
+    yield from _output_problems(config)
     yield from _length_problems(config)
     yield from _role_problems(config)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from feedmill.core import storage
-from feedmill.core.arrays import Array
+from feedmill.core.arrays import Array, permutation
 from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.core.work.units import Unit
 from feedmill.core.work.workers import map_in_order
@@ -95,15 +95,6 @@ def _rebatch(blocks: Iterable[Array], sizes: Iterable[int]) -> Iterator[Array]:
         yield parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _permutation(count: int, seed: int) -> Array:
-    """By SplitMix64, since NumPy does not promise the same shuffle in its next release."""
-    mixed = (np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)) + np.uint64(seed)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    return np.argsort(mixed)
-
-
 @dataclass
 class WriteUnit(Unit):
     """Files that are written together: one, or with a shuffle all those of an input file."""
@@ -142,7 +133,7 @@ class WriteUnit(Unit):
         with stage.scratch_file() as spilled:
             spilled.writelines(batch.tobytes() for batch in batches)
             spilled.flush()
-            rows, order = np.memmap(spilled, form.row_type, "r"), _permutation(sum(sizes), form.shuffle_seed)
+            rows, order = np.memmap(spilled, form.row_type, "r"), permutation(sum(sizes), form.shuffle_seed)
             yield from (np.take(rows, order[start:end]) for start, end in pairwise([0, *accumulate(sizes)]))
 
     def build(self, files: WorkFiles) -> Tally:

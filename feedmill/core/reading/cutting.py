@@ -88,7 +88,9 @@ def is_parquet(uri: str) -> bool:
 
 def line_in_file(subset: Subset, line_in_subset: int) -> int:
     """For an error that ends the subset's work, so that no receipt will tell."""
-    return line_in_subset + sum(block.count(b"\n") for block in storage.read_blocks(subset.file.uri, 0, subset.start))
+    skips_a_line = subset.cut is Cut.LINES and subset.start > 0  # the one that holds the byte before its start
+    before = storage.read_blocks(subset.file.uri, 0, subset.start - skips_a_line)
+    return line_in_subset + skips_a_line + sum(block.count(b"\n") for block in before)
 
 
 @contextmanager

@@ -116,14 +116,15 @@ class Chats(SampleHandler):
             warnings.append(f"{WARNINGS[name]} (Samples: {counts[name]:,}. To see some: preview reason={name}.)")
         return warnings
 
-    def prepare(self, record: Record) -> list[Sides]:
+    def _prepare(self, record: Record) -> tuple[str, list[Sides]]:
         chats = self._reader.preference(record) if self._is_preference else self._reader.supervised(record)
         sampler = (chats[0].tools and self._samplers.get("tool_use")) or self._samplers["default"]
         sides = list(map(sampler.samples, chats))
         if self._is_preference and max(map(len, sides)) > 1:
             detail = "the chat template rewrites a turn, and a pair cannot be split; rewritten_turns=skip keeps it"
             raise RejectError("text_left_out", detail)
-        return list(zip(*sides, strict=True))
+        question = next((each["content"] for each in chats[0].messages if each["role"] == "user"), "")
+        return question if isinstance(question, str) else "\n".join(question), list(zip(*sides, strict=True))
 
     def _encode_samples(self, rows: list[list[Sides]], encoder: Encoder) -> Samples:
         samples = [sample for row in rows for sample in row]

@@ -5,12 +5,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from feedmill.core.arrays import Array
 from feedmill.core.reading.reasons import Reject
-from feedmill.corpus.ragged import Documents
+from feedmill.corpus.exclusion import Exclusion
+from feedmill.corpus.ragged import Documents, Integers, Ragged
 from feedmill.corpus.readers.rows import Fields, Record
 from feedmill.corpus.tokenizer.encoder import Encoder
 
-TOO_LONG, UNMAPPED = "too_long", "unmapped_field"
+TOO_LONG, UNMAPPED, UNDECIDED_THOUGHT = "too_long", "unmapped_field", "undecided_thought"
+GROUPS_ROLE = "groups"
 EMPTY_ROWS = "empty_rows"
 """The count of records that are written although they hold no text."""
 
@@ -25,6 +30,26 @@ class Encoded:
     rejects: dict[int, Reject] = field(default_factory=dict)
     """By the sample's position in its batch."""
     counts: Counter[str] = field(default_factory=Counter)
+    groups: Array | None = None
+    """For each post-training sample, a hash of its prompt. The lowest bit marks a row's first sample."""
+
+
+@dataclass(frozen=True)
+class Screen:
+    """What drops a row once its tokens are known."""
+
+    min_tokens: int = 0
+    exclusion: Exclusion | None = None
+
+    def rejects(self, texts: list[Ragged], tokens: Integers, encoder: Encoder) -> dict[int, Reject]:
+        """Each of `texts` has a sequence for every row."""
+        short = np.flatnonzero(tokens < self.min_tokens).tolist()
+        found = {
+            at: Reject("too_short", f"{tokens[at]:,} tokens, and min_tokens is {self.min_tokens:,}") for at in short
+        }
+        for sequences in texts:
+            found |= self.exclusion.rejects(sequences, encoder) if self.exclusion else {}
+        return found
 
 
 class Handler(ABC):
@@ -38,6 +63,7 @@ class Handler(ABC):
     labels_of: dict[str, str] = {}
     dtype: str
     python_seconds_per_mb: float
+    screen: Screen | None = None
     takes_texts = False
     """Whether `encode` also takes `Texts`, in place of the samples that `prepare` would make of their records."""
     eod: tuple[str, int] | None = None

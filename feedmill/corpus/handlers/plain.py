@@ -1,6 +1,7 @@
 """Plain text, in Megatron-LM's dialect and in that of MindSpeed-LLM's GeneralPretrainHandler."""
 
 from abc import abstractmethod
+from itertools import compress
 from operator import not_
 from typing import Any
 
@@ -65,15 +66,37 @@ class PlainText(Handler):
             return [[sentence for text in texts for sentence in splitter.split(text)] for texts in sample]
         return sample
 
-    def _encode_key(self, samples: Samples, column: int, encoder: Encoder, encoded: Encoded) -> Documents:
+    def _encode_key(self, samples: Samples, column: int, encoder: Encoder) -> Documents:
         if isinstance(samples, Texts):
             texts, sizes = self._sequences_of(samples)
         else:
             texts = [text for sample in samples for text in sample[column]]
             sizes = np.array([len(sample[column]) for sample in samples], np.int64)
-        documents = Documents(encoder.encode(texts, self._with_special), sizes)
-        encoded.counts.update(self._control_tokens.count_in(documents))
-        return documents
+        return Documents(encoder.encode(texts, self._with_special), sizes)
+
+    def _screened(self, columns: list[Documents], encoder: Encoder) -> dict[int, Reject]:
+        if not self.screen:
+            return {}
+        added = (len(self._tokenizer.prefix_ids) + len(self._tokenizer.suffix_ids)) * self._with_special
+        texts = [each.sequences.joined(each.sizes) for each in columns]
+        tokens = np.sum([text.lengths - added * each.sizes for text, each in zip(texts, columns, strict=True)], axis=0)
+        return self.screen.rejects(texts, tokens, encoder)
+
+    @abstractmethod
+    def _finish(self, samples: Samples, columns: list[Documents]) -> Encoded: ...
+
+    def encode(self, samples: Samples, encoder: Encoder) -> Encoded:
+        columns = [self._encode_key(samples, column, encoder) for column in range(len(self.datasets))]
+        is_kept = np.ones(len(samples), bool)
+        if rejects := self._screened(columns, encoder):
+            is_kept[list(rejects)] = False
+            samples = type(samples)(compress(samples, is_kept.tolist()))  # type: ignore[arg-type]
+            columns = [each.keep(is_kept) for each in columns]
+        encoded, places = self._finish(samples, columns), np.flatnonzero(is_kept)
+        encoded.rejects = {int(places[at]): why for at, why in encoded.rejects.items()} | rejects
+        for documents in columns:
+            encoded.counts.update(self._control_tokens.count_in(documents))
+        return encoded
 
     def _sequences_of(self, texts: Texts) -> tuple[list[str], Integers]:
         """Those that become sequences, and how many each document gets."""
@@ -91,7 +114,8 @@ class MegatronText(PlainText):
 
     def __init__(self, config: TokenizeConfig, tokenizer: TokenizerSpec) -> None:
         super().__init__(config, tokenizer)
-        if tokenizer.vocab_size < UINT16_BELOW_VOCAB_SIZE and tokenizer.max_id <= np.iinfo(np.uint16).max:
+        new = len(tokenizer.new_tokens)
+        if tokenizer.vocab_size + new < UINT16_BELOW_VOCAB_SIZE and tokenizer.max_id + new <= np.iinfo(np.uint16).max:
             self.dtype = "uint16"
 
     def _texts(self, key: str, value: object) -> list[str]:
@@ -103,12 +127,12 @@ class MegatronText(PlainText):
             raise malformed(f'field "{key}" is a list that holds {describe_type(others[0])}, not text')
         return value
 
-    def encode(self, samples: Samples, encoder: Encoder) -> Encoded:
+    def _finish(self, samples: Samples, columns: list[Documents]) -> Encoded:
         encoded = Encoded({})
         filled = samples if isinstance(samples, Texts) else [any(map(any, sample)) for sample in samples]
         encoded.counts[EMPTY_ROWS] = 0 if all(filled) else sum(map(not_, filled))
         for column, name in enumerate(self.datasets):
-            documents = self._encode_key(samples, column, encoder, encoded)
+            documents = columns[column]
             documents = documents.keep_sequences(documents.sequences.lengths > 0)
             encoded.datasets[name] = self._end_documents(documents)
             encoded.counts["empty_documents"] += int((documents.sizes == 0).sum())
@@ -126,11 +150,11 @@ class GeneralPretrainText(PlainText):
     def _sequences_of(self, texts: Texts) -> tuple[list[str], Integers]:
         return list(filter(None, texts)), np.fromiter(map(bool, texts), np.int64, len(texts))
 
-    def encode(self, samples: Samples, encoder: Encoder) -> Encoded:
+    def _finish(self, samples: Samples, columns: list[Documents]) -> Encoded:
         encoded, is_written, texts_in_row = Encoded({}), np.zeros(len(samples), bool), np.zeros(len(samples), int)
         limit, long_samples = self._config.seq_length, dict[int, Reject]()
         for column, name in enumerate(self.datasets):
-            documents = self._end_documents(self._encode_key(samples, column, encoder, encoded))
+            documents = self._end_documents(columns[column])
             has_text, lengths = documents.sizes > 0, documents.sequences.lengths
             if limit and (is_long := lengths >= limit).any():
                 owners = np.repeat(np.arange(len(samples)), documents.sizes)[is_long].tolist()

@@ -23,13 +23,13 @@ class ProcessRewards(SampleHandler):
         super().__init__(config, SUPERVISED_KEYS)
         tokenizer.require_eos()
 
-    def prepare(self, record: Record) -> Sample:
+    def _prepare(self, record: Record) -> tuple[str, Sample]:
         if not isinstance(record["value"], list):
             raise malformed('field "value" is not a list of step labels')
         values, allowed = [require_text(value, "value") for value in record["value"]], self._config.reward_tokens
         if allowed is not None and (others := [value for value in values if value not in allowed]):
             raise malformed(f"the step label {others[0]!r} is not allowed", "List it in reward_tokens")
-        return require_text(record["input"], "input"), values
+        return str(record["input"]), (require_text(record["input"], "input"), values)
 
     def _encode_samples(self, samples: list[Sample], encoder: Encoder) -> Samples:
         placeholder = self._config.placeholder_token

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from feedmill.core.reading.reasons import Reject
 from feedmill.corpus.config import TokenizeConfig
 from feedmill.corpus.handlers.base import Encoded, Handler, too_long
 from feedmill.corpus.megatron.names import IGNORED, LABELS_OF, MASK, dataset_name
 from feedmill.corpus.ragged import Documents, Flags, Integers, Ragged
+from feedmill.corpus.readers.rows import Record
 from feedmill.corpus.tokenizer.encoder import Encoder
 
 NO_TOKENS = Reject("empty_text", "it gives no token")
@@ -37,9 +39,12 @@ class Samples:
             return self.rejects
         return {int(self.owners[at]): self.rejects[at] for at in sorted(self.rejects, reverse=True)}
 
+    @property
+    def rows(self) -> Integers:
+        return np.arange(len(next(iter(self.keys.values())))) if self.owners is None else self.owners
+
     def kept(self) -> Flags:
-        rows = np.arange(len(next(iter(self.keys.values())))) if self.owners is None else self.owners
-        return ~np.isin(rows, list(self.row_rejects()))
+        return ~np.isin(self.rows, list(self.row_rejects()))
 
 
 def labels_for(ids: Ragged, segment_lengths: Integers, is_trained: Flags) -> Ragged:
@@ -71,6 +76,14 @@ class SampleHandler(Handler, ABC):
         }
 
     @abstractmethod
+    def _prepare(self, record: Record) -> tuple[str, Any]:
+        """The conversation's first question, which decides its side of a split, and what `_encode_samples` takes."""
+
+    def prepare(self, record: Record) -> tuple[int, Any]:
+        prompt, sample = self._prepare(record)
+        return xxhash.xxh3_64_intdigest(prompt.strip().encode()) & ~1, sample
+
+    @abstractmethod
     def _encode_samples(self, samples: list[Any], encoder: Encoder) -> Samples: ...
 
     def _untrained(self, batch: Samples) -> Flags:
@@ -93,7 +106,11 @@ class SampleHandler(Handler, ABC):
                 batch.reject(is_long & [one == other for one, other in zip(chosen, rejected, strict=True)], SAME_SIDES)
 
     def encode(self, samples: list[Any], encoder: Encoder) -> Encoded:
-        batch = self._encode_samples(samples, encoder)
+        batch = self._encode_samples([sample for _, sample in samples], encoder)
+        if self.screen:
+            texts = [sequences for key, sequences in batch.keys.items() if key in LABELS_OF]
+            screened = self.screen.rejects(texts, np.min([each.lengths for each in texts], axis=0), encoder)
+            batch.rejects = screened | batch.rejects
         if not self.keeps_untrained:
             batch.reject(self._untrained(batch), NOTHING_TO_TRAIN)
         is_document = batch.kept()
@@ -105,6 +122,7 @@ class SampleHandler(Handler, ABC):
         # A sample that is too long leaves an empty document, and no other reject does.
         sizes = is_written[is_document].astype(np.int64)
         datasets = {self.names[key]: Documents(each.keep(is_written), sizes) for key, each in batch.keys.items()}
-        encoded = Encoded(datasets, batch.row_rejects())
+        groups = np.array([prompt for prompt, _ in samples], "<u8")[batch.rows] | (np.diff(batch.rows, prepend=-1) > 0)
+        encoded = Encoded(datasets, batch.row_rejects(), groups=groups[is_written])
         encoded.counts.update({name: int((flags & is_written).sum()) for name, flags in batch.counts.items()})
         return encoded

@@ -19,7 +19,7 @@ class Splitting(Handler):
     def __init__(self, inner: Handler, valid_fraction: float, seed: int) -> None:
         self._inner, self._valid_below, self._seed = inner, round(valid_fraction * 2**64), seed
         self.fields, self.dtype, self.python_seconds_per_mb = inner.fields, inner.dtype, inner.python_seconds_per_mb
-        self.takes_texts, self.eod = inner.takes_texts, inner.eod
+        self.takes_texts, self.eod, self.screen = inner.takes_texts, inner.eod, inner.screen
         (self._key,), (self._dataset,) = inner.fields.names, inner.datasets
         self.datasets = [f"{split}_{self._dataset}" for split in SPLITS]
 

@@ -85,6 +85,13 @@ class TemplatedHandler(SampleHandler):
     def recipe(self) -> dict[str, Any]:
         return {"template": self._prompter.template.model_dump(mode="json")}
 
+    def warnings(self, counts: dict[str, int]) -> list[str]:
+        unmarked = (
+            "No prompt_type is set, so the samples have no template and no stop token. "
+            "Name the model's template, or confirm with prompt_type=empty."
+        )
+        return [] if "prompt_type" in self._config.model_fields_set else [unmarked]
+
 
 class Instructions(TemplatedHandler):
     """Supervised tuning: every answer is trained, those of the history too."""
@@ -93,10 +100,11 @@ class Instructions(TemplatedHandler):
         super().__init__(config, tokenizer, SUPERVISED_KEYS)
         self._final_ids += [self._prompter.eos_id] * config.append_eod
 
-    def prepare(self, record: Record) -> Segments:
+    def _prepare(self, record: Record) -> tuple[str, Segments]:
         columns = self._columns
-        last_turn = (columns.question(record), columns.response(record))
-        return self._prompter.segments(columns.system(record), [*columns.history(record), last_turn])
+        last_turn, system = (columns.question(record), columns.response(record)), columns.system(record)
+        turns = [*columns.history(record), last_turn]
+        return turns[0][0], self._prompter.segments(system, turns)
 
     def _encode_samples(self, samples: list[Segments], encoder: Encoder) -> Samples:
         conversations = Conversations.encode(samples, encoder)
@@ -122,10 +130,10 @@ class Preferences(TemplatedHandler):
     def __init__(self, config: TokenizeConfig, tokenizer: TokenizerSpec) -> None:
         super().__init__(config, tokenizer, PREFERENCE_KEYS)
 
-    def prepare(self, record: Record) -> list[Segments]:
+    def _prepare(self, record: Record) -> tuple[str, list[Segments]]:
         columns = self._columns
         system, history, question = columns.system(record), columns.history(record), columns.question(record)
-        return [
+        return history[0][0] if history else question, [
             self._prompter.segments(system, [*history, (question, answer)], plain_history=True)
             for answer in columns.preference(record)
         ]
@@ -159,10 +167,10 @@ class Prompts(TemplatedHandler):
         columns = self._columns
         return columns.system(record), [*columns.history(record), (columns.question(record), columns.response(record))]
 
-    def prepare(self, record: Record) -> tuple[Segments, list[str]]:
+    def _prepare(self, record: Record) -> tuple[str, tuple[Segments, list[str]]]:
         system, turns = self._conversation(record)
         extras = [turns[-1][1] if key == "labels" else require_text(record[key], key) for key in self._extra_keys]
-        return self._prompter.segments(system, turns), extras
+        return turns[0][0], (self._prompter.segments(system, turns), extras)
 
     def _encode_samples(self, samples: list[tuple[Segments, list[str]]], encoder: Encoder) -> Samples:
         conversations = Conversations.encode([segments for segments, _ in samples], encoder)

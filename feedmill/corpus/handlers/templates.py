@@ -9,12 +9,13 @@ from pydantic import BaseModel, BeforeValidator, ValidationError, model_validato
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
+from feedmill.core.reading.reasons import RejectError
 from feedmill.core.settings import describe_invalid, nearest
+from feedmill.corpus.handlers.base import UNDECIDED_THOUGHT
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 
 CONTENT, TURN_NUMBER = "{{content}}", "{{idx}}"
-EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
-_THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
+THOUGHT_WORDS, EMPTY_THOUGHT = ("<think>", "</think>"), "<think>\n\n</think>\n\n"
 
 Piece = str | int
 """A text to encode, or a token's id."""
@@ -51,7 +52,8 @@ class Template(BaseModel):
     stop_words: list[str] = []
     replace_eos: bool = False
     efficient_eos: bool = False
-    template_class: str | None = None
+    template_class: Literal["Template", "Llama2Template", "LFDefaultTemplate", "ReasoningTemplate"] | None = None
+    thought_words: tuple[str, str] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -92,10 +94,6 @@ def load_template(name: str, path: str | None) -> Template:
         raise ConfigError(f"{where}, template {name}: {describe_invalid(error)}") from None
 
 
-def _without_thoughts(answer: str) -> str:
-    return _THOUGHT.sub("", answer).lstrip("\n")
-
-
 def _fill(slots: list[Piece], content: str) -> list[Piece]:
     return [slot.replace(CONTENT, content, 1) if isinstance(slot, str) else slot for slot in slots]
 
@@ -103,7 +101,7 @@ def _fill(slots: list[Piece], content: str) -> list[Piece]:
 class Prompter:
     """A template bound to a tokenizer."""
 
-    def __init__(self, template: Template, tokenizer: TokenizerSpec, enable_thinking: bool) -> None:
+    def __init__(self, template: Template, tokenizer: TokenizerSpec, enable_thinking: bool | str | None) -> None:
         self.template, self._enable_thinking = template, enable_thinking
         self.eos_id = tokenizer.token_ids[template.stop_words[0]] if template.replace_eos else tokenizer.require_eos()
         special_ids = tokenizer.special_ids | {"eos_token": self.eos_id}
@@ -127,6 +125,16 @@ class Prompter:
         self._system_is_inside_user = template.name.startswith("llama2")
         self._default_system = template.default_system
         self._reasons = template.template_class == "ReasoningTemplate"
+        self._thought_words = template.thought_words or THOUGHT_WORDS
+        self._empty_thought = "".join(template.thought_words) if template.thought_words else EMPTY_THOUGHT
+        self._thought = re.compile(".*?".join(map(re.escape, self._thought_words)), re.DOTALL)
+        if template.template_class == "LFDefaultTemplate":
+            self._separator = []
+
+    def _with_or_without_thoughts(self, answer: str, is_plain: bool) -> str:
+        if self._enable_thinking is None and not is_plain and self._thought.search(answer):
+            raise RejectError(UNDECIDED_THOUGHT, "it has a thought, which MindSpeed-RL removes and MindSpeed-LLM keeps")
+        return answer if self._enable_thinking and not is_plain else self._thought.sub("", answer).lstrip("\n")
 
     def _source(self, number: int, system: str, question: str) -> list[Piece]:
         slots = self._user
@@ -145,11 +153,11 @@ class Prompter:
             source, thought = self._source(number, system or self._default_system, question), None
             if self._reasons:
                 is_plain = plain_history and number < len(turns) - 1
-                answer = answer if self._enable_thinking and not is_plain else _without_thoughts(answer)
-                if not is_plain and "<think>" not in answer and "</think>" not in answer:
-                    thought = EMPTY_THOUGHT
+                answer = self._with_or_without_thoughts(answer, is_plain)
+                if not is_plain and not any(word in answer for word in self._thought_words):
+                    thought = self._empty_thought
             target = _fill(self._assistant, answer)
-            if thought and self._enable_thinking:
+            if thought and self._enable_thinking is True:
                 target.insert(0, thought)
             elif thought:
                 source.append(thought)

@@ -27,7 +27,7 @@ def _has_token_labels(target: Target) -> dict[str, bool]:
     return {prefix: handler not in names.RL_PROMPTS for prefix, handler in handlers.items() if handler}
 
 
-def _find_decoder(target: Target, owner: tuple[Output, Report] | None) -> Decode | None:
+def find_decoder(target: Target, owner: tuple[Output, Report] | None) -> Decode | None:
     if target.tokenizer:
         return load_decoder(target.tokenizer)
     if owner and (tokenizer := getattr(owner[1], "tokenizer", None)):
@@ -44,7 +44,9 @@ def _find_decoder(target: Target, owner: tuple[Output, Report] | None) -> Decode
 def _blend_problems(target: Target) -> Iterator[str]:
     """A blend's paths are absolute. After a copy or a move they name other files than those beside it, or none."""
     for output, manifest in target.manifests.items():
-        if getattr(manifest, "sources", None) and storage.real(manifest.folder) != storage.real(output.folder):
+        if any(file.path.endswith(names.PER_SPLIT_SUFFIX) for file in manifest.outputs) and storage.real(
+            manifest.folder
+        ) != storage.real(output.folder):
             said = f"blend in {output.folder} sends a trainer to"
             target.warnings.append(f"the {said} {manifest.folder}, where it was made.")
             problems = (
@@ -70,7 +72,7 @@ class Datasets(FileFormat):
         return damaged or [*alignment_problems(items, _has_token_labels(target)), *_blend_problems(target)]
 
     def differences(self, items: list[str], old_items: list[str], target: Target) -> Iterator[str]:
-        return differences(items, old_items, _find_decoder(target, _owners(target).get(items[0])))
+        return differences(items, old_items, find_decoder(target, _owners(target).get(items[0])))
 
     def inspect(self, items: list[str], target: Target, samples: int) -> tuple[list[DatasetInspection], list[str]]:
         for problem in filter(None, map(dataset_problem, items)):
@@ -91,6 +93,6 @@ class Datasets(FileFormat):
         for prefix in items:
             shown = 0 if prefix in elsewhere else samples
             is_text = shown and not any(keys.get(names.MASK) == prefix for keys in outputs)
-            decode = _find_decoder(target, owners.get(prefix)) if is_text else None
+            decode = find_decoder(target, owners.get(prefix)) if is_text else None
             found.append(inspect_dataset(prefix, shown, decode, labels_of.get(prefix)))
         return found, [line for dataset in found for line in dataset.lines(is_brief=dataset.name in elsewhere)]

@@ -15,7 +15,7 @@ SUFFIXES = (".bin", ".idx")
 PACKS_SUFFIX, PARTS_SUFFIX = ".packs.jsonl", "_parts"
 PER_SPLIT_SUFFIX, DATA_PATH_SUFFIX = ".blend.json", ".blend.txt"
 MASK = "attention_mask"
-RL_PROMPTS = ("R1AlpacaStyleInstructionHandler", "Math17kAlpacaStyleInstructionHandler")
+RL_PROMPTS = tuple(f"{kind}AlpacaStyleInstructionHandler" for kind in ("R1", "Math17k", "PPO"))
 """The handlers whose labels are bare answers, which do not line up with the ids."""
 SUPERVISED_KEYS = ["input_ids", MASK, "labels"]
 PREFERENCE_KEYS = ["chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels"]
@@ -52,7 +52,7 @@ def group_by_output(datasets: list[str]) -> list[dict[str, str]]:
 
 
 class DatasetsOutput(Output):
-    pointers = ((".idx",), (PER_SPLIT_SUFFIX, DATA_PATH_SUFFIX))
+    pointers = ((".idx", "/state.json"), (PER_SPLIT_SUFFIX, DATA_PATH_SUFFIX, "/dataset_dict.json"))
     lasting_folders = (PARTS_SUFFIX,)
 
 

@@ -72,7 +72,7 @@ class Packs:
         return cls(lengths, np.frombuffer(members, np.int64), np.frombuffer(ends, np.int64), seq_length)
 
     def report(self) -> PackingReport:
-        fill_ratio = int(self.lengths.sum(dtype=np.int64)) / (len(self.ends) * self.seq_length)
+        fill_ratio = self.counts()["tokens"] / (len(self.ends) * self.seq_length)
         return PackingReport(samples=len(self.members), packs=len(self.ends), fill_ratio=fill_ratio)
 
     def counts(self) -> Counts:

@@ -49,7 +49,7 @@ class Blend:
 
     def sources(self) -> list[SourceReport]:
         train, valid = self._tokens(TRAIN), self._tokens(VALID)
-        for source in (source for source in self.config.mix if not train[source.name]):
+        for source in (source for source in self.config.mix if not (train[source.name] or source.valid_only)):
             raise InputError(f"{source.input[0]} has no token to train on. Check it, json_keys and valid_fraction.")
         weights = {source.name: source.weight or train[source.name] for source in self.config.mix}
         shares, budget = (
@@ -62,7 +62,7 @@ class Blend:
                 share=share,
                 train_tokens=train[name],
                 valid_tokens=valid[name],
-                epochs=share * (budget or sum(train.values())) / train[name],
+                epochs=share * (budget or sum(train.values())) / (train[name] or 1),
             )
             for name, share in shares.items()
         ]
@@ -70,6 +70,8 @@ class Blend:
     def _arguments(self, split: str) -> list[str]:
         """A source's parts share its weight by their tokens, so that each is read equally often."""
         shares, tokens = {source.name: source.share for source in self.sources()}, self._tokens(split)
+        if split == VALID and any(source.valid_only for source in self.config.mix):  # which has no share in training
+            shares = {name: count / (sum(tokens.values()) or 1) for name, count in tokens.items()}
         members = [member for member in self.members if member.split == split]
         if len(members) > MOST_DATASETS:
             raise InputError(f"Megatron blends up to {MOST_DATASETS:,} parts, not {len(members):,}. Raise part_mb.")

@@ -14,6 +14,7 @@ from feedmill.core.reading.cutting import Subset, SubsetReader, read_head
 from feedmill.core.reading.reasons import NOT_UTF8
 from feedmill.core.storage import FileInfo
 from feedmill.corpus.readers import json_rows, table_rows
+from feedmill.corpus.readers.reshaping import reshaped
 from feedmill.corpus.readers.rows import BlockReader, Fields, RowReader, in_blocks
 
 FORMATS = {"jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "arrow": "arrow", "json": "jsonl"}
@@ -34,6 +35,7 @@ def cut_file(
     file: FileInfo, fields: Fields, subset_bytes: int, stated: str, unknown_is_jsonl: bool, trusts_names: bool
 ) -> list[Subset]:
     """`stated` is the user's `input_format`. With `trusts_names`, a `.jsonl` file is never taken for an array."""
+    fields = fields.in_file
     if stated != "parquet":  # which may be named after its pages, as `a.parquet.snappy` is
         refuse_archive(file.uri)
     kind = FORMATS.get(extension_of(file.uri), "jsonl" if unknown_is_jsonl else None) if stated == "auto" else stated
@@ -64,6 +66,8 @@ def read_blocks(reader: SubsetReader, fields: Fields, as_texts: bool) -> BlockRe
     """With `as_texts`, there is one field, and records in which it is a text may come many at once."""
     subset = reader.subset
     rows: BlockReader
+    if fields.in_file is not fields:
+        return (yield from reshaped(read_rows(reader, fields.in_file), fields, subset))
     if (kind := subset.layout["format"]) == "parquet":
         return (yield from table_rows.read_parquet(reader, fields, as_texts))
     with reader.stream(has_lines=kind not in ("json_array", "arrow")) as stream:

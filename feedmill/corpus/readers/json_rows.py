@@ -84,6 +84,7 @@ def read_json_lines(fields: Fields, stream: BinaryIO, lines_before: int = 0) -> 
             is_plain = type(record) is dict
             for name in required:
                 is_plain = is_plain and type(record.get(name)) is str
+            is_plain = is_plain and not (fields.as_written and fields.reads_all)
             if fields.as_written or line.count(b"[") + line.count(b"{") > limits.MOST_NESTING:
                 for name in optional:
                     is_plain = is_plain and type(record.get(name, "")) is str

@@ -10,6 +10,7 @@ from feedmill.core.errors import InputError
 from feedmill.core.limits import MOST_NESTING, is_nested_too_deeply
 from feedmill.core.reading.reasons import MALFORMED, NOT_UTF8, Reject
 from feedmill.core.report.summaries import name_some
+from feedmill.corpus.steps import Step
 
 Record = dict[str, Any]
 Row = tuple[int, Record | Reject, int]
@@ -63,6 +64,16 @@ class Fields:
     """Whether JSON numbers come as their text, and an empty CSV cell as null."""
     drops_nulls: bool = False
     """Whether to leave out the null fields of Parquet and Arrow structs, which have the keys of all rows."""
+    steps: tuple[Step, ...] = ()
+    reads_all: bool = False
+    """Whether every column of a table is read."""
+
+    @property
+    def in_file(self) -> "Fields":
+        """What to read. Steps and paths such as `meta.text` start from whole records."""
+        if not (self.steps or any("." in name for name in self.names)):
+            return self
+        return Fields({}, as_written=self.as_written and not self.steps, drops_nulls=self.drops_nulls, reads_all=True)
 
     @property
     def names(self) -> list[str]:
@@ -77,6 +88,8 @@ class Fields:
 
     def columns_of(self, uri: str, columns: list[str]) -> list[str]:
         """Ours among a table's columns. The table is refused if it lacks one or has one twice."""
+        if self.reads_all:
+            return columns
         if missing := self.missing_from(columns):
             raise InputError(f"{uri}: {missing.detail}. {missing.fix}.")
         if self.optional and not set(self.names) & set(columns):
@@ -89,7 +102,9 @@ class Fields:
     def check(self, record: Record) -> Record | Reject:
         """For a record that was decoded leniently: bytes that are not UTF-8 have become lone surrogates."""
         try:
-            text = json.dumps(used := [record.get(name) for name in self.names], ensure_ascii=False).encode()
+            text = json.dumps(
+                used := [record.get(name) for name in self.names], ensure_ascii=False, default=str
+            ).encode()
         except UnicodeEncodeError:
             return NOT_UTF8
         except RecursionError:

@@ -45,7 +45,7 @@ def csv_layout(uri: str, fields: Fields, stated: str) -> dict[str, Any]:
     header = [name.strip().strip('"') if has_blanks else name.strip() for name in cells]
     header = [own if (own := ours.get(name.casefold(), name)) not in header else name for name in header]
     if header:
-        if set(ours.values()).isdisjoint(header):
+        if ours and set(ours.values()).isdisjoint(header):
             refuse_late_header(uri, list(fields.required) or fields.names[:1])
         fields.columns_of(uri, header)
     changes = {"skips_blanks": has_blanks, "quoting": None if stated == "auto" else stated == "csv"}

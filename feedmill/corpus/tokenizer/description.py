@@ -114,7 +114,7 @@ class TokenizerSpec(Description):
     def refuse_new_tokens(self) -> None:
         for word, number in self.new_tokens.items():
             raise ConfigError(
-                f"The template's stop word {word} is not in the vocabulary of {self.name}, and would get the new id "
+                f"The stop word or token {word} is not in the vocabulary of {self.name}, and would get the new id "
                 f"{number}. Check prompt_type. If the model's embedding has that row, set allow_new_tokens=true."
             )
 

@@ -52,6 +52,13 @@ class Encoder:
         offsets = self._engines.reference.offsets(text)
         return None if offsets is None else np.array(offsets, np.int64).reshape(-1, 2)
 
+    def decode(self, ids: list[int]) -> str:
+        return self._engines.reference.decode(ids)
+
+    def unobserved(self) -> "Encoder":
+        """For texts that are no part of the output, and so must not move its counts."""
+        return Encoder(self._spec, self._engines)
+
     def token_bytes(self, ids: Ragged) -> Integers | None:
         """How many bytes of text each token stands for, if the vocabulary tells."""
         table = self._engines.reference.token_bytes

@@ -34,7 +34,8 @@ SFT, PAIRS = "AlpacaStyleInstructionHandler", "AlpacaStylePairwiseHandler"
 R1, MATH = "R1AlpacaStyleInstructionHandler", "Math17kAlpacaStyleInstructionHandler"
 PRM = "AlpacaStyleProcessRewardHandler"
 BUILT_IN = """default empty trl qwen qwen_retool qwen_search_tool qwen_r1 qwen_math_r1 qwen3 llama3 mistral mixtral
-gemma llama2 alpaca deepseek2 deepseek2-lite minicpm3 baichuan2 deepseek3 deepseek3_r1 chatml"""
+gemma llama2 alpaca deepseek2 deepseek2-lite minicpm3 baichuan2 deepseek3 deepseek3_r1 chatml chatml_de cpm qwen_lf
+glm4 glm4_moe intern2 hunyuan bailing_mini plm gpt_oss"""
 
 
 def run(rows, handler=SFT, **settings):
@@ -236,7 +237,8 @@ def test_plain_text_is_truncated_too():
         ({"pack": True}, "pack needs seq_length"),
         ({"neat_pack": True}, "neat_pack needs pack"),
         *(({"handler_name": name, "pack": True, "seq_length": 9}, "only for supervised") for name in (PAIRS, R1, PRM)),
-        ({"enable_thinking": True}, "needs prompt_type=qwen3"),
+        ({"pad_to_multiple_of": 8}, "pad_to_multiple_of is not supported"),
+        ({"tokenizer_type": "MagistralTokenizer"}, "MagistralTokenizer is not supported"),
         ({"map_keys": {"answer": "a"}}, "has no role answer"),
         ({"map_keys": {"response": ""}}, "cannot be switched off"),
         ({"handler_name": R1, "seq_length": 9, "on_too_long": "truncate"}, "cut off the end of a prompt"),
@@ -300,6 +302,7 @@ def test_keys_line_up_and_every_row_is_accounted_for_at_any_subset_size(seed, mo
     handler = [SFT, PAIRS, R1][seed % 3]
     settings = {
         "prompt_type": rng.choice(["qwen", "qwen3", "gemma", "llama2", "empty"]),
+        "enable_thinking": False,
         "map_keys": {"history": "history", "system": "system"},
         "seq_length": 200,
         "max_dropped": 1,
@@ -340,3 +343,23 @@ def test_an_unmapped_history_is_refused_unless_it_is_empty():
 def test_a_stop_word_beyond_the_vocabulary_is_refused():
     with pytest.raises(ConfigError, match=r"<\|im_end\|> is not in the vocabulary.*allow_new_tokens"):
         run([row()], prompt_type="qwen")
+
+
+def test_a_thought_needs_a_choice_and_none_keeps_it():
+    rows, settings = [row("q1", "a1"), row("q2", "<think>t</think>a2")], {"prompt_type": "qwen3", "tokenizer": SMOL}
+    with pytest.raises(InputError, match=r"line 2: it has a thought.*Set enable_thinking"):
+        run(rows, **settings)
+    run(rows, enable_thinking="none", **settings)
+    learned = [[label for label in labels if label != -100] for labels in read_key("labels")]
+    assert learned == [ids_of(f"{answer}<|im_end|>\n", SMOL) for answer in ("a1", "<think>t</think>a2")]
+    assert "<think>\n\n</think>\n\na1" in texts(name=SMOL)[0]
+
+
+def test_a_run_without_prompt_type_says_that_it_has_no_template():
+    assert "no template and no stop token" in run([row("q", "a")]).warnings[0]
+    assert run([row("q", "a")], prompt_type="empty").warnings == []
+
+
+def test_the_ppo_handler_writes_prompts():
+    run([row("q", "a")], "PPOAlpacaStyleInstructionHandler", prompt_type="cpm", enable_thinking=True)
+    assert texts() == ["<|endoftext|><用户>q<AI>"]

@@ -19,7 +19,7 @@ def test_an_instruct_models_eos_is_questioned_until_eod_token_chooses():
     settings = {"tokenizer_model": folder_of(SMOL), "append_eod": True, "tokenizer_source": "file"}
     ids, report = encode(["a"], **settings)
     assert (ids[0][-1], "usually ends with <|endoftext|>" in report.warnings[0]) == (2, True)
-    assert "Documents end with <|im_end|> (2)." in report.summarize().lines[-1]
+    assert "Documents end with <|im_end|> (2)." in report.summarize().lines[1]
     ids, report = encode(["a"], eod_token="<|endoftext|>", **settings)
     assert (ids[0][-1], report.warnings, report.tokenizer.eod) == (0, [], ("<|endoftext|>", 0))
 
@@ -66,3 +66,10 @@ def test_sentencepiece_spells_out_special_tokens_too(engine):
 def test_the_warning_says_that_transformers_would_leave_out_bos():
     warning = encode(["a"], tokenizer_model=real_tokenizer("deepseek_v3"))[1].warnings[0]
     assert "before each text it puts nothing, where the files put <｜begin▁of▁sentence｜>" in warning
+
+
+def test_further_special_tokens_get_new_ids_only_if_allowed(engine):
+    with pytest.raises(ConfigError, match="allow_new_tokens"):
+        encode(["a<sep>"], tokenizer_special_tokens="<sep>")
+    ids, _ = encode(["a<sep>"], tokenizer_special_tokens="<sep>", allow_new_tokens=True, engine=engine)
+    assert ids == [[64, EOS + 1]]
