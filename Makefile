@@ -43,7 +43,7 @@ $(TRAINERS)/llamafactory/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet torch==2.13.0 'transformers<5' 'datasets<=4' 'accelerate<=1.11' \
 		'peft<=0.18.1' 'trl<=0.24' einops omegaconf pillow scipy
-	$(@D)/bin/python -m pip install --quiet --no-deps llamafactory==0.9.5 torchaudio
+	$(@D)/bin/python -m pip install --quiet --no-deps llamafactory==0.9.5
 	touch $@
 
 lint: $(VENV)/.develops

@@ -14,7 +14,7 @@ from feedmill.core.report.manifest import Counts
 from feedmill.core.work.receipts import Tally, WorkFiles
 from feedmill.core.work.rejects import RejectLog
 from feedmill.core.work.workers import map_in_order
-from feedmill.corpus.handlers.base import EMPTY_ROWS, GROUPS_ROLE, Encoded, Handler
+from feedmill.corpus.handlers.base import DROPPED_GROUPS_ROLE, EMPTY_ROWS, GROUPS_ROLE, Encoded, Handler
 from feedmill.corpus.megatron.indexed import IndexBuilder
 from feedmill.corpus.ragged import Documents
 from feedmill.corpus.readers import read_blocks
@@ -142,8 +142,9 @@ class SubsetTokenizer:
         for batch, encoded in map_in_order(encode, batches, self.threads):
             for name, documents in encoded.datasets.items():
                 holds[name].update(writers[name].add(documents))
-            if encoded.groups is not None:
-                files[GROUPS_ROLE].write(encoded.groups.data)
+            for role, groups in ((GROUPS_ROLE, encoded.groups), (DROPPED_GROUPS_ROLE, encoded.dropped_groups)):
+                if groups is not None:
+                    files[role].write(groups.data)
             rejects.add(batch.rejects | {batch.sample_lines[at]: why for at, why in encoded.rejects.items()})
             counts.update(encoded.counts)
         return Tally(

@@ -88,6 +88,9 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 def _read_texts(subset: Subset) -> Iterator[str]:
+    if header := subset.layout.get("header"):  # it may be the first row of a table without one
+        yield from filter(None, header)
+        subset = subset.model_copy(update={"layout": subset.layout | {"header": list(map(str, range(len(header))))}})
     with left_unchanged([subset.file]):
         for line, record, _ in read_rows(SubsetReader(subset), WHOLE_RECORDS):
             texts = list(_texts_in(record))
@@ -151,7 +154,7 @@ class Exclusion:
 
     @classmethod
     def of(cls, locations: list[str], length: int, tokenizer_key: object) -> "Exclusion":
-        files = find_corpus(locations, Chooser("exclude", OWN_FILES, FORMATS, lambda _: False), "test", None).files
+        files = find_corpus(locations, Chooser("exclude", OWN_FILES, FORMATS, lambda _: False), None, None).files
         subsets = tuple(each for file in files for each in cut_file(file, WHOLE_RECORDS, 2**62, "auto", False, False))
         contents = [(subset.file.uri, subset.identity(hash_content(subset))) for subset in subsets]
         return cls(subsets, length, key_of(contents, length, tokenizer_key))

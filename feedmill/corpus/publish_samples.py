@@ -5,12 +5,13 @@ from itertools import product
 import numpy as np
 
 from feedmill.core import progress
+from feedmill.core.arrays import Array
 from feedmill.core.errors import AccountingError
 from feedmill.core.publish.publisher import Fields, Publisher
 from feedmill.core.publish.staging import Staging
 from feedmill.core.work.subsets import DoneSubset
 from feedmill.corpus.config import TokenizeConfig
-from feedmill.corpus.handlers.base import GROUPS_ROLE
+from feedmill.corpus.handlers.base import DROPPED_GROUPS_ROLE, GROUPS_ROLE
 from feedmill.corpus.handlers.samples import SampleHandler
 from feedmill.corpus.handlers.splitting import SPLITS, TRAIN
 from feedmill.corpus.megatron.indexed import counts_of
@@ -52,10 +53,14 @@ def publish_samples(plan: TokenizePlan, done: list[DoneSubset], publisher: Publi
         {key: name for key, name in handler.names.items() if key != MASK},
     )
 
+    def read_groups(subsets: list[DoneSubset], role: str) -> Array:
+        having = [item.receipt for item in subsets if role in item.receipt.files]
+        return np.frombuffer(b"".join(stage.read_all(having, role)), "<u8")
+
     def write(staging: Staging) -> Fields:
         progress.begin("Arranging", sum(file.size_bytes for receipt in receipts for file in receipt.files.values()))
-        with_groups = [receipt for receipt in receipts if GROUPS_ROLE in receipt.files]
-        groups = np.frombuffer(b"".join(stage.read_all(with_groups, GROUPS_ROLE)), "<u8")
+        held_out = [item for each in config.mix if each.valid_only for item in done[plan.places[each.name]]]
+        groups, dropped = read_groups(done, GROUPS_ROLE), read_groups(held_out, DROPPED_GROUPS_ROLE)
         sizes = [receipts_count(done[own], handler.datasets[0]).get("sequences", 0) for own in plan.places.values()]
         owners = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         with SampleStore(stage, receipts, stored) as store:
@@ -63,7 +68,7 @@ def publish_samples(plan: TokenizePlan, done: list[DoneSubset], publisher: Publi
                 tokens = receipts_count(done, stored[key]).get("tokens", 0)
                 if not len(lengths) == len(groups) == len(owners) or lengths.sum() != tokens:
                     raise AccountingError(f"{config.output_prefix}: the work files' {key} differ from their receipts.")
-            sides = arrange(config, groups, owners, lengths := next(iter(store.lengths.values())))
+            sides = arrange(config, groups, dropped, owners, lengths := next(iter(store.lengths.values())))
             for (split, side), (key, own) in product(sides.items(), store.lengths.items()):
                 owed = {"rows": len(side.rows), "tokens": int(own[side.rows.ids].sum())}
                 staging.owed |= counts_of(f"{split} {key}", owed)

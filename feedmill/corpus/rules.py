@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from feedmill.core import storage
 from feedmill.corpus.keys import (
     CHAT,
     INSTRUCTION,
@@ -108,6 +109,8 @@ def _mix_problems(config: TokenizeKeys) -> Iterator[str]:
         yield "Two sources have the same name. Rename one."
     if config.is_mix and len({source.weight is None for source in config.sources if not source.valid_only}) > 1:
         yield "Give every source a weight, or none."
+    if config.valid_fraction and config.handler_name == PROCESS_REWARD:
+        yield "valid_fraction cannot tell which process rewards share a question. Use a source with valid_only."
     if config.valid_fraction == 1:
         yield "valid_fraction leaves nothing to train on. It is a share, such as 0.001."
 
@@ -117,6 +120,9 @@ def _output_problems(config: TokenizeKeys) -> Iterator[str]:
         yield f"output_format is for supervised and preference data, from {INSTRUCTION}, {PAIRWISE} or {CHAT}."
     if config.output_format == "bridge" and (config.handler_name == PAIRWISE or config.chat_data == "preference"):
         yield "output_format=bridge is for supervised data."
+    inputs = (storage.real(each) for source in config.mix for each in source.input)
+    if config.output_format == "datasets" and storage.real(config.output_prefix) in inputs:
+        yield "output_format=datasets would turn the input folder into the output. Choose another output_prefix."
     if config.shuffle and config.is_plain_text:
         yield "shuffle is for post-training data. Megatron shuffles plain documents itself."
     if config.tokenizer_special_tokens and not config.is_plain_text:

@@ -1,6 +1,6 @@
 """The user's own functions from a record to a record or None.
 
-A module in a folder travels to the workers as its source, so they need no copy of it and never run an older one.
+A module travels to the workers as its source, so no process runs an older one that it has imported before.
 """
 
 import functools
@@ -35,13 +35,13 @@ def locate_step(text: str) -> str:
 
 
 @functools.lru_cache(32)
-def _run_module(folder: str, name: str, source: bytes) -> ModuleType:
-    if storage.is_local(folder) and folder not in sys.path:
+def _run_module(folder: str | None, name: str, file: str, source: bytes) -> ModuleType:
+    if folder and storage.is_local(folder) and folder not in sys.path:
         sys.path.append(folder)  # for the modules beside it
-    own_name = f"_step_{key_of(folder, name, source.hex()):.16}"
+    own_name = f"_step_{key_of(file, source.hex()):.16}"
     module = sys.modules[own_name] = ModuleType(own_name)
-    module.__file__, module.__package__ = _file_of(folder, name), name.rpartition(".")[0]
-    exec(compile(source, module.__file__, "exec"), vars(module))
+    module.__file__, module.__package__ = file, name if file.endswith("__init__.py") else name.rpartition(".")[0]
+    exec(compile(source, file, "exec"), vars(module))
     return module
 
 
@@ -50,6 +50,7 @@ class Step:
     folder: str | None
     module: str
     function: str
+    file: str
     source: bytes
 
     @classmethod
@@ -58,8 +59,8 @@ class Step:
         spec = None
         try:
             spec = None if folder else importlib.util.find_spec(module)
-            source = storage.read_bytes(_file_of(folder, module) if folder else str(spec and spec.origin))
-            step = cls(folder or None, module, function, source)
+            file = _file_of(folder, module) if folder else str(spec and spec.origin)
+            step = cls(folder or None, module, function, file, storage.read_bytes(file))
             step.callable()
         except Exception as error:  # loading runs the user's code
             why = first_line(error) if folder or spec else "there is no such module here"
@@ -76,7 +77,7 @@ class Step:
 
     def callable(self) -> Callable[[dict[str, Any]], Any]:
         with _loading:
-            own = _run_module(self.folder, self.module, self.source) if self.folder else None
+            own = _run_module(self.folder, self.module, self.file, self.source) if self.file.endswith(".py") else None
             module = own or importlib.import_module(self.module)
         function: Callable[[dict[str, Any]], Any] = getattr(module, self.function)
         return function

@@ -11,7 +11,17 @@ import pytest
 from feedmill.core.errors import ConfigError, InputError
 from support import cli
 from support.chat import chat, run, trained
-from support.corpus import GPT2, folder_of, ids_of, read_rejects, read_texts, reference, some_texts, tokenize
+from support.corpus import (
+    GPT2,
+    dataset_files,
+    folder_of,
+    ids_of,
+    read_rejects,
+    read_texts,
+    reference,
+    some_texts,
+    tokenize,
+)
 from support.files import put
 
 STEPS = b"""
@@ -128,3 +138,34 @@ def test_exclude_and_min_tokens_hold_for_chats():
         min_tokens=50,
     )
     assert (report.rows.dropped, len(trained())) == ({"excluded": 1, "too_short": 1}, 1)
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl", "in.json"])
+def test_a_step_that_changes_nothing_changes_no_sample(name):
+    put("same.py", b"def same(record):\n    assert record.get('score', 1.5) == 1.5\n    return record")
+    put("in.csv", b"instruction,Input,output\nAdd,2 and 2,four\nEmpty,,\n")
+    rows = [b'{"instruction": "Price", "output": %b, "score": 1.50}' % number for number in (b"1.50", b"1e3", b"7")]
+    put("in.jsonl", b"\n".join(rows)), put("in.json", b"[%b]" % b",".join(rows))
+    settings = {"input": name, "handler_name": "AlpacaStyleInstructionHandler", "prompt_type": "default"}
+    plain, stepped = tokenize(output_prefix="plain/c", **settings), tokenize(steps="same:same", **settings)
+    assert (stepped.rows, dataset_files()) == (plain.rows, dataset_files("plain"))
+
+
+def test_an_edit_of_an_installed_step_takes_effect_in_the_same_process(monkeypatch):
+    put("site/mill_steps/__init__.py", b"from .words import WORD\ndef f(record): return {'text': WORD}")
+    put("site/mill_steps/words.py", b"WORD = 'old'"), put("in.jsonl", ["x"]), monkeypatch.syspath_prepend("site")
+    tokenize(steps="mill_steps:f")
+    assert read_texts() == ["old"]
+    put("site/mill_steps/__init__.py", b"def f(record): return {'text': 'new'}"), tokenize(steps="mill_steps:f")
+    assert read_texts() == ["new"]
+
+
+def test_exclude_reads_every_split_but_train_and_a_table_without_a_header():
+    import datasets
+
+    texts = [f"Which river flows through the old city of {city}?" for city in ("Rome", "Oslo", "Bern", "Kyiv", "Riga")]
+    splits = zip(("train", "validation", "test"), texts, strict=False)
+    datasets.DatasetDict({name: datasets.Dataset.from_dict({"q": [text]}) for name, text in splits}).save_to_disk("set")
+    put("quiz.csv", f"{texts[3]},4,4\nShort,{texts[4]},5\n".encode()), put("in.jsonl", texts)
+    tokenize(exclude=["set", "quiz.csv"])
+    assert read_texts() == texts[:1]

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 
 def trl_figures(folder, name):
@@ -27,6 +29,8 @@ def trl_figures(folder, name):
 
 
 def llamafactory_figures(folder, name):
+    # It imports torchaudio, which text never uses, and whose builds do not load beside a torch for CPUs.
+    sys.modules["torchaudio"] = module_from_spec(ModuleSpec("torchaudio", None))
     from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
     from llamafactory.hparams import get_train_args
     from llamafactory.model import load_tokenizer

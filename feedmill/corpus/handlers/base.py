@@ -15,7 +15,7 @@ from feedmill.corpus.readers.rows import Fields, Record
 from feedmill.corpus.tokenizer.encoder import Encoder
 
 TOO_LONG, UNMAPPED, UNDECIDED_THOUGHT = "too_long", "unmapped_field", "undecided_thought"
-GROUPS_ROLE = "groups"
+GROUPS_ROLE, DROPPED_GROUPS_ROLE = "groups", "dropped_groups"
 EMPTY_ROWS = "empty_rows"
 """The count of records that are written although they hold no text."""
 
@@ -32,6 +32,8 @@ class Encoded:
     counts: Counter[str] = field(default_factory=Counter)
     groups: Array | None = None
     """For each post-training sample, a hash of its prompt. The lowest bit marks a row's first sample."""
+    dropped_groups: Array | None = None
+    """The same for the samples that are not written, if there are any."""
 
 
 @dataclass(frozen=True)

@@ -124,5 +124,6 @@ class SampleHandler(Handler, ABC):
         datasets = {self.names[key]: Documents(each.keep(is_written), sizes) for key, each in batch.keys.items()}
         groups = np.array([prompt for prompt, _ in samples], "<u8")[batch.rows] | (np.diff(batch.rows, prepend=-1) > 0)
         encoded = Encoded(datasets, batch.row_rejects(), groups=groups[is_written])
+        encoded.dropped_groups = None if is_written.all() else groups[~is_written]
         encoded.counts.update({name: int((flags & is_written).sum()) for name, flags in batch.counts.items()})
         return encoded

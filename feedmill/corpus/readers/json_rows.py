@@ -18,8 +18,21 @@ ARRAY_CHUNK_CHARACTERS = 2**20
 # A cut inside a literal, number or escape makes the parser fail no further than this from the end.
 LONGEST_TOKEN_CHARACTERS = 32
 _BLANKS = re.compile(r"[ \t\r\n]*")
-# By `Fields.as_written`.
-_DECODERS = {False: json.JSONDecoder(), True: json.JSONDecoder(parse_int=str, parse_float=str)}
+
+
+class WrittenFloat(float):
+    """A number that remembers its text, such as `1.50`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+_PLAIN, _FOR_STEPS = json.JSONDecoder(), json.JSONDecoder(parse_float=WrittenFloat)
+_AS_WRITTEN = json.JSONDecoder(parse_int=str, parse_float=str)
+
+
+def _decoder_for(fields: Fields) -> json.JSONDecoder:
+    return _PLAIN if not fields.as_written else _FOR_STEPS if fields.is_for_steps else _AS_WRITTEN
 
 
 def describe_type(value: object) -> str:
@@ -39,7 +52,7 @@ def _parse_exactly(line: bytes, fields: Fields) -> Record | Reject | None:
     if not text.strip():
         return None
     try:
-        return _as_record(_DECODERS[fields.as_written].decode(text), fields)
+        return _as_record(_decoder_for(fields).decode(text), fields)
     except json.JSONDecodeError as error:
         if b"\0" in line:
             return NOT_UTF8
@@ -154,7 +167,7 @@ def read_json_array(stream: BinaryIO, uri: str, fields: Fields) -> RowReader:
     while not scanner.skip("]"):
         if number and not scanner.skip(","):
             raise scanner.broken("a comma or the closing bracket is missing")
-        value, size = scanner.element(_DECODERS[fields.as_written])
+        value, size = scanner.element(_decoder_for(fields))
         number += 1
         yield number, _as_record(value, fields), size
     if scanner.peek():

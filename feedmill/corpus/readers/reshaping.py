@@ -8,7 +8,7 @@ from typing import Any
 from feedmill.core.errors import InputError, first_line
 from feedmill.core.reading.cutting import Cut, Subset, line_in_file
 from feedmill.core.reading.reasons import Reject
-from feedmill.corpus.readers.json_rows import describe_type
+from feedmill.corpus.readers.json_rows import WrittenFloat, describe_type
 from feedmill.corpus.readers.rows import Fields, Record, RowReader
 
 
@@ -20,6 +20,21 @@ def _nested(record: Record, name: str) -> Iterator[Any]:
             value = json.loads(value) if isinstance(value, str) else value
             value = value[int(part) if isinstance(value, list) else part]
         yield value
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_written, value))
+    return value.text if isinstance(value, WrittenFloat) else value
+
+
+def _as_csv_row(record: Record, fields: Fields) -> Record:
+    """As the reader gives it when it knows our names: their case is free, and an empty cell may be null."""
+    ours = {name.casefold(): name for name in (*fields.watched, *fields.names)}
+    record = {ours[key]: value for name, value in record.items() if (key := str(name).casefold()) in ours} | record
+    return {name: None if value == "" else value for name, value in record.items()} if fields.as_written else record
 
 
 def _place(subset: Subset, line: int) -> str:
@@ -44,6 +59,10 @@ def reshaped(rows: RowReader, fields: Fields, subset: Subset) -> RowReader:
             if not isinstance(record, dict):
                 what = f"returned {describe_type(record)}, not a record or None"
                 raise InputError(f"{_place(subset, line)}: the step {name} {what}. Correct it.")
+        if subset.layout["format"] == "csv":
+            record = _as_csv_row(record, fields)
+        elif steps and fields.as_written:
+            record = _as_written(record)
         return fields.check({path: value for path in paths for value in _nested(record, path)} | record)
 
     while True:

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Callable, Collection, Generator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 from feedmill.core.errors import InputError
@@ -67,13 +67,16 @@ class Fields:
     steps: tuple[Step, ...] = ()
     reads_all: bool = False
     """Whether every column of a table is read."""
+    is_for_steps: bool = False
+    """Steps get numbers as numbers and empty cells as text, so `as_written` takes effect after them."""
 
     @property
     def in_file(self) -> "Fields":
         """What to read. Steps and paths such as `meta.text` start from whole records."""
         if not (self.steps or any("." in name for name in self.names)):
             return self
-        return Fields({}, as_written=self.as_written and not self.steps, drops_nulls=self.drops_nulls, reads_all=True)
+        whole = Fields({}, as_written=self.as_written, drops_nulls=self.drops_nulls, reads_all=True)
+        return replace(whole, is_for_steps=bool(self.steps))
 
     @property
     def names(self) -> list[str]:

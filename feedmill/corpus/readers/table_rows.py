@@ -62,7 +62,7 @@ def read_csv(stream: BinaryIO, subset: Subset, fields: Fields) -> RowReader:
         elif cells and len(cells) > 1 and not any(cells):  # as spreadsheets leave them below a table
             yield line, EMPTY_ROW, 0
         elif cells:
-            values = [cell or None for cell in cells] if fields.as_written else cells
+            values = [cell or None for cell in cells] if fields.as_written and not fields.is_for_steps else cells
             yield line, fields.check(dict(zip(header, values, strict=True))), sum(map(len, cells))
     return line
 

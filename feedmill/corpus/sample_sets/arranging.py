@@ -19,12 +19,12 @@ class Side:
     packs: Packs | None
 
 
-def _is_valid(config: TokenizeConfig, groups: Array, owners: Integers) -> Flags:
+def _is_valid(config: TokenizeConfig, groups: Array, dropped: Array, owners: Integers) -> Flags:
     """A prompt that a valid_only source has is never trained on, whichever source else has it."""
     prompts = groups >> np.uint64(1)
     is_drawn = scrambled(prompts, config.valid_seed) >> np.uint64(1) < np.uint64(round(config.valid_fraction * 2**63))
     is_held_out = np.array([source.valid_only for source in config.mix])[owners]
-    is_valid: Flags = is_drawn | np.isin(prompts, prompts[is_held_out])
+    is_valid: Flags = is_drawn | np.isin(prompts, np.append(prompts[is_held_out], dropped >> np.uint64(1)))
     return is_valid
 
 
@@ -46,12 +46,17 @@ def _side(config: TokenizeConfig, samples: Integers, lengths: Integers, shuffles
     return Side(rows, Packs(lengths, rows.ids, rows.ends, config.seq_length))
 
 
-def arrange(config: TokenizeConfig, groups: Array, owners: Integers, lengths: Integers) -> dict[str, Side]:
-    """`owners` has the number of each sample's source. Validation is neither weighted nor shuffled."""
-    is_valid, starts_row, trained = _is_valid(config, groups, owners), groups & np.uint64(1) > 0, []
+def arrange(
+    config: TokenizeConfig, groups: Array, dropped: Array, owners: Integers, lengths: Integers
+) -> dict[str, Side]:
+    """`owners` has each sample's source, and `dropped` the groups that valid_only sources have lost."""
+    is_valid, starts_row, trained = _is_valid(config, groups, dropped, owners), groups & np.uint64(1) > 0, []
     for number, source in enumerate(config.mix):
         own = np.flatnonzero((owners == number) & ~is_valid)
-        trained.append(_weighted(own, starts_row[own], source.weight or 1, config.seed))
+        # With the seed of a shuffle, the repeated rows would all come first.
+        trained.append(_weighted(own, starts_row[own], source.weight or 1, config.seed + 2))
+        if source.valid_only and number not in owners:
+            raise InputError(f"{source.input[0]} has no sample left to validate on. See why with feedmill preview.")
         if not (len(trained[-1]) or source.valid_only):
             raise InputError(f"{source.input[0]} has no sample left to train on. Check its weight and valid_fraction.")
     sides = {TRAIN: _side(config, np.concatenate(trained), lengths, config.shuffle)}

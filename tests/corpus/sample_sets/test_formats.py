@@ -176,3 +176,34 @@ def test_a_table_can_be_inspected_compared_and_replaced(kind, root):
     uri = storage.absolute(f"{root}/out/{report.tables[0].path}")
     run(output_prefix=prefix)
     assert (storage.stat(uri), cli("verify", prefix).status) == (None, 0)
+
+
+def test_a_held_out_prompt_is_not_trained_on_although_its_own_row_is_too_long():
+    put("a.jsonl", [{"messages": chat(question, "a")} for question in ("kept", "secret")])
+    rows = [{"messages": chat("secret", "long " * 200)}, {"messages": chat("other", "b")}]
+    sources = [{"name": "a", "input": "a.jsonl"}, {"name": "b", "input": put("b.jsonl", rows), "valid_only": True}]
+    run(sources=sources, output_format="parquet", seq_length=100)
+    assert ["kept" in text for text in texts_in(rows_in("parquet", "out/c", "train"))] == [True]
+    put("b.jsonl", rows[:1])
+    with pytest.raises(InputError, match=r"b\.jsonl"):
+        run(sources=sources, output_format="parquet", seq_length=100)
+
+
+def test_a_shuffle_spreads_the_repeated_rows_evenly():
+    put("in.jsonl", [{"messages": chat(f"Q{at}", "a")} for at in range(600)])
+    run(sources=[{"name": "a", "input": "in.jsonl", "weight": 1.5}], output_format="parquet", shuffle=True)
+    times = Counter(texts := texts_in(rows_in("parquet", "out/c", "train")))
+    assert sum(times[text] == 2 for text in texts[:450]) == pytest.approx(300, abs=40)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"handler_name": "ChatHandler", "output_format": "datasets", "output_prefix": "in"}, "the input folder"),
+        ({"handler_name": "AlpacaStyleProcessRewardHandler", "valid_fraction": 0.1}, "share a question"),
+    ],
+)
+def test_settings_that_would_hide_input_or_leak_are_refused(settings, message):
+    put("in/a.jsonl", [{"messages": chat("q", "a")}])
+    with pytest.raises(ConfigError, match=message):
+        tokenize(input="in", **settings)
