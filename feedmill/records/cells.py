@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ PADDING = -1
 """The code of a place in a multi column that has no value."""
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 INTEGER = r"^[+-]?\d{1,18}(\.0*)?$"
+LONG_INTEGER = r"^[+-]?\d{1,19}(\.0*)?$"
+FLOAT32_IS_EXACT_TO = 2**24
 HEX = r"^[0-9a-fA-F]{1,16}$"
 
 
@@ -46,7 +48,8 @@ class Texts:
         return _flags(pc.equal(self.distinct, MISSING))
 
     def missing_cells(self) -> Array:
-        return self.is_missing.take(self.codes)
+        is_missing = self.is_missing
+        return is_missing.take(self.codes) if is_missing.any() else np.zeros(len(self.codes), bool)
 
 
 @dataclass
@@ -60,6 +63,10 @@ class Converted:
     """By row."""
     counted: dict[str, Array] = field(default_factory=dict)
     """For each count of the report, which rows add to it."""
+    numbers_at: Callable[[Array], Array] | None = None
+    """Of a dense column: these rows' numbers before any transform, with 0 for a missing one."""
+    large: list[float] = field(default_factory=list)
+    """Some of the whole numbers that float32 may round. If it merges two, they are among them."""
 
 
 def _problems(
@@ -87,6 +94,30 @@ def _as_integers(distinct: Any) -> tuple[Any, Any]:
     return _parse(distinct, INTEGER, pa.int64(), r"^\+|\.0*$")
 
 
+def _as_int64(distinct: Any) -> tuple[Array, Array]:
+    """All of its range. Keys stop at 18 digits, since longer ones have ids as text."""
+    wide, matches = _parse(distinct, LONG_INTEGER, pa.decimal128(19), r"^\+|\.0*$")
+    least, most = (pa.scalar(end, wide.type) for end in (-(2**63), 2**63 - 1))
+    fits = pc.and_(matches, pc.and_(pc.greater_equal(wide, least), pc.less_equal(wide, most)))
+    return pc.if_else(fits, wide, least).cast(pa.int64()).to_numpy(), _flags(fits)
+
+
+def merged_by_float32(numbers: Array) -> list[float]:
+    """The first two different numbers that it stores as one, if there are any."""
+    with np.errstate(over="ignore"):
+        rounded = (distinct := np.unique(numbers)).astype(np.float32)
+    firsts = np.flatnonzero(rounded[1:] == rounded[:-1])
+    return list(distinct[firsts[0] : firsts[0] + 2].tolist()) if len(firsts) else []
+
+
+def _large_wholes(numbers: Array, column: Column) -> list[float]:
+    if column.may_round or column.log or column.has_slot:
+        return []
+    large = numbers[np.abs(numbers) >= FLOAT32_IS_EXACT_TO]
+    large = large[_fits_float32(large) & (large == np.floor(large))]
+    return merged_by_float32(large) or large[:32].tolist()
+
+
 def _as_floats(distinct: Any) -> tuple[Array, Array]:
     is_present = pc.not_equal(distinct, MISSING)
     try:
@@ -111,14 +142,14 @@ def _not_a_number(texts: Texts, is_bad: Array, decimal: str, otherwise: str) -> 
     return _problems(texts, is_bad, otherwise) | _problems(texts, has_other_mark, why)
 
 
-def _tidy_integers(distinct: Any) -> Any:
+def tidy_integers(distinct: Any) -> Any:
     numbers, matches = _as_integers(distinct)
     return pc.if_else(matches, numbers.cast(pa.string()), distinct)
 
 
 def _as_keys(texts: Texts, column: Column, rows: Array | None = None) -> tuple[Any, dict[int, str]]:
     if column.key != "hex":
-        return _tidy_integers(texts.distinct) if column.key == "integer" else texts.distinct, {}
+        return tidy_integers(texts.distinct) if column.key == "integer" else texts.distinct, {}
     matches = pc.match_substring_regex(texts.distinct, HEX)
     literals = pc.binary_join_element_wise("0x", pc.if_else(matches, texts.distinct, "0"), "")
     numbers = literals.cast(pa.uint64()).to_numpy()
@@ -163,6 +194,7 @@ def _convert_dense(texts: Texts, column: Column, missing: list[str], decimal: st
     if markers := [float(text) for text in missing if re.fullmatch(NUMBER, text, re.ASCII)]:  # -999.0 is -999 too
         texts = Texts(pc.if_else(is_number & np.isin(numbers, markers), MISSING, texts.distinct), texts.codes)
     is_missing = texts.is_missing
+    given = np.where(is_missing, 0, numbers)
     numbers = np.where(is_missing, column.fill, numbers)
     with np.errstate(all="ignore"):
         numbers = numbers + column.shift if column.shift else numbers  # adding 0 would turn -0 into 0
@@ -174,25 +206,26 @@ def _convert_dense(texts: Texts, column: Column, missing: list[str], decimal: st
     with np.errstate(all="ignore"):
         stored = numbers if column.has_slot else _narrowest(numbers.astype(np.float32))
     counted = {"missing_numbers_filled": texts.missing_cells()} if is_missing.any() else {}
-    return Converted(stored.take(texts.codes), texts.missing_cells, problems=problems, counted=counted)
+    converted = Converted(stored.take(texts.codes), texts.missing_cells, problems=problems, counted=counted)
+    return replace(converted, numbers_at=lambda rows: given[texts.codes[rows]], large=_large_wholes(numbers, column))
 
 
 def _convert_label(texts: Texts, column: Column, decimal: str) -> Converted:
     pointed = _with_decimal_points(texts.distinct, decimal)
     if column.values is not None:
         allowed = pa.array([text.strip() for text in column.values], pa.string())
-        as_number = pc.index_in(_tidy_integers(pointed), _tidy_integers(allowed))
+        as_number = pc.index_in(tidy_integers(pointed), tidy_integers(allowed))
         places = pc.coalesce(pc.index_in(texts.distinct, allowed), as_number).fill_null(-1).to_numpy()
         numbers, is_good = np.array([*column.values.values(), 0])[places], places >= 0
         why = f"not one of {name_some(list(map(repr, column.values)))}"
     elif column.type == "int64":
-        integers, matches = _as_integers(pointed)
-        numbers, is_good, why = integers.to_numpy(), _flags(matches), "not a whole number (see values and type)"
+        (numbers, is_good), why = _as_int64(pointed), "not a whole number that fits int64 (see values and type)"
     else:
         numbers, is_number = _as_floats(pointed)
         is_good, why = is_number & _fits_float32(numbers), "not a number"
     values = np.where(is_good, numbers, 0).astype(column.type)[texts.codes]
-    return Converted(values, texts.missing_cells, problems=_not_a_number(texts, ~is_good, decimal, why))
+    large = _large_wholes(numbers[is_good], column) if column.type == "float32" else []
+    return Converted(values, texts.missing_cells, problems=_not_a_number(texts, ~is_good, decimal, why), large=large)
 
 
 def convert(cells: Any, column: Column, missing: list[str], decimal: str) -> Converted:

@@ -16,6 +16,7 @@ from feedmill.core.arrays import Array
 from feedmill.core.settings import Model
 from feedmill.core.work.receipts import Receipt, Stage, Tally
 from feedmill.core.work.subsets import DoneSubset
+from feedmill.records.figures import Figures
 from feedmill.records.recipe import Recipe
 
 SUMMARY_ROLE = "chunks"
@@ -34,6 +35,8 @@ class ChunkSummary(Model):
     rows: int
     ranges: dict[str, tuple[float, float]]
     """The least and greatest value that is present, for each column with buckets."""
+    large: dict[str, list[float]]
+    figures: dict[str, Figures]
 
 
 def pack_arrays(arrays: list[Array]) -> bytes:

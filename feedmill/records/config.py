@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
 from feedmill.core.job import JobConfig
 from feedmill.core.publish.outputs import Output
-from feedmill.core.settings import NOT_IN_KEY, Location, Locations, Settings, Text
+from feedmill.core.settings import NOT_IN_KEY, Location, Locations, Settings, Text, as_list
 from feedmill.core.work.rejects import RowSettings
 from feedmill.records.recipe import SHIPPED
 
@@ -66,6 +66,8 @@ class RecordsConfig(RowSettings, JobConfig):
     """`fit` numbers all values anew, `extend` keeps old ids, `frozen` adds none. `auto` extends if it can."""
     max_ids: Annotated[int | None, NOT_IN_KEY] = Field(None, ge=1)
     """The most rows that the embedding table may have. Past it, `extend` hashes new values to shared ids."""
+    accept_drift: Annotated[list[Text], BeforeValidator(as_list), NOT_IN_KEY] = []
+    """Columns that may change: their data in the new files, or their meaning in the recipe."""
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:

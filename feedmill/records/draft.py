@@ -11,15 +11,18 @@ from feedmill.core.errors import InputError
 from feedmill.core.reading.cutting import decompressed, is_parquet, open_parquet
 from feedmill.core.report.manifest import Result
 from feedmill.core.report.summaries import Summary
-from feedmill.records.cells import NUMBER
+from feedmill.records.cells import FLOAT32_IS_EXACT_TO, NUMBER
 from feedmill.records.csv_tables import first_rows
 from feedmill.records.parquet_tables import as_text
 from feedmill.records.tables import folder_values
 
 SAMPLE_ROWS = 10_000
 USUAL_MARKERS = {"NA", "N/A", "NaN", "nan", "NULL", "null", "None", "?", "\\N"}
-LABEL_NAME = re.compile(r"(is_)?(label|target|y|class|click(ed)?|converted|purchased)\d*", re.IGNORECASE)
-ID_NAME = re.compile(r"(?i:(.*[_ ])?(id|code|zip))|.*[a-z](Id|ID)")
+LABEL_NAME = re.compile(r"(is_)?(label|target|y|class|click(ed)?|clk|converted|purchased)\d*", re.IGNORECASE)
+THINGS = "user|item|ad|product|movie|shop|brand|session|device|campaign|customer|cat|cate|category|categorical|type"
+ID_NAME = re.compile(rf"(?i:(.*[_ ])?(id|uid|code|zip|({THINGS})(id)?)(_?\d+)?)|.*[a-z](Id|ID)|C\d+")
+TIME_NAME = re.compile(r"(.*[_ ])?(time_?stamp|ts|time|date|at)", re.IGNORECASE)
+BINARY = [{"0", "1"}, {"-1", "1"}, {"0.0", "1.0"}, {"no", "yes"}, {"n", "y"}, {"false", "true"}, {"f", "t"}]
 YES = {"1", "true", "yes", "y", "t"}
 
 Cells = list[Any]
@@ -91,25 +94,42 @@ def _only_counts_rows(cells: list[str]) -> bool:
     return cells == [str(int(cells[0]) + number) for number in range(len(cells))]
 
 
-def _guess(name: str, cells: Cells, is_label: bool) -> str:
+def _guess_numbers(name: str, numbers: set[str], markers: list[str]) -> tuple[str, str]:
+    dense = f"{{role: dense, missing: {_quote(markers)}}}" if markers else "dense"
+    if not all(re.fullmatch(r"-?\d+(\.0)?", cell) for cell in numbers):
+        return dense, ""
+    if max(abs(float(cell)) for cell in numbers) <= FLOAT32_IS_EXACT_TO:
+        return dense, "categorical, if these are ids or codes"
+    if TIME_NAME.fullmatch(name):
+        return "ignored", "times are too large for float32, unless you shift them"
+    return "{role: categorical, key: integer}", "dense with log, if these are amounts"
+
+
+def _guess(name: str, cells: Cells, is_label: bool) -> tuple[str, str]:
+    """The role, and what is doubtful about it."""
     present = [cell for cell in cells if cell]
     if not present:
-        return "ignored"
+        return "ignored", "it is empty"
     if any(isinstance(cell, list) or "|" in cell for cell in present):
-        return f"{{role: multi, length: {max(len(c if isinstance(c, list) else c.split('|')) for c in present)}}}"
+        lists = [cell if isinstance(cell, list) else cell.split("|") for cell in present]
+        values = {value for each in lists for value in each if value}
+        if all(map(_is_number, values)) and not all(float(value).is_integer() for value in values):
+            return "ignored", "no role takes a vector of numbers"
+        return f"{{role: multi, length: {max(map(len, lists))}}}", "later rows may have more values"
     distinct = set(present)
     if is_label:
-        return _as_label(distinct - USUAL_MARKERS)
+        return _as_label(distinct - USUAL_MARKERS), ""
     if len(distinct) == len(present) >= 100 and not any(map(_is_number, distinct)):
-        return "ignored"
+        return "ignored", "no value repeats"
     if _only_counts_rows(present):
-        return "ignored"
+        return "ignored", "it seems to count the rows"
     numbers, markers = distinct - USUAL_MARKERS, sorted(distinct & USUAL_MARKERS)
-    is_code = ID_NAME.fullmatch(name) or any(re.match(r"0\d", cell) for cell in numbers)
+    is_named_as_id = ID_NAME.fullmatch(name) and not any(re.search(r"\.\d*[1-9]", cell) for cell in numbers)
+    is_code = is_named_as_id or any(re.match(r"0\d", cell) for cell in numbers)
     if numbers and all(map(_is_number, numbers)) and not is_code:
-        return f"{{role: dense, missing: {_quote(markers)}}}" if markers else "dense"
+        return _guess_numbers(name, numbers, markers)
     is_integer = all(re.fullmatch(r"-?(0|[1-9]\d*)(\.0)?", cell) for cell in distinct)
-    return "{role: categorical, key: integer}" if is_integer else "categorical"
+    return "{role: categorical, key: integer}" if is_integer else "categorical", ""
 
 
 def draft_recipe(uri: str) -> str:
@@ -123,7 +143,9 @@ def draft_recipe(uri: str) -> str:
     names = list(columns)
     labels = [name for name in names if LABEL_NAME.fullmatch(name)]
     two_valued = [] if labels else [name for name in names if counts[name] == 2]
-    labels = labels or [name for name in (names[-1], names[0]) if name in two_valued][:1]
+    binary = [name for name in two_valued if {str(cell).lower() for cell in columns[name] if cell} in BINARY]
+    at_ends = [name for name in (names[-1], names[0]) if name in binary]
+    labels = labels or at_ends[:1] or binary * (len(binary) == 1)
     lines = [
         "# A draft from the table's first rows. Check every role, and above all the label and its values.",
         "# Roles: categorical, multi, dense, label, ignored.",
@@ -136,5 +158,7 @@ def draft_recipe(uri: str) -> str:
     for name, cells in columns.items():
         key = name if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name.lower() != "null" else _quote(name)
         example = next((f", such as {json.dumps(cell):.40}" for cell in cells if cell), "")
-        lines.append(f"  {key}: {_guess(name, cells, name in labels)}  # {counts[name]:,} distinct{example}")
+        role, doubt = _guess(name, cells, name in labels)
+        doubt = "only its two values suggest it" if name in labels and two_valued else doubt
+        lines.append(f"  {key}: {role}  # {counts[name]:,} distinct{example}{doubt and f'; check this: {doubt}'}")
     return "\n".join(lines)

@@ -6,16 +6,15 @@ also in a shared history, which has no manifest, and when the manifest was set b
 
 import hashlib
 
-import pyarrow as pa
-
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError, NotReadyError
 from feedmill.core.hashing import hash_blocks
 from feedmill.core.report.summaries import count
 from feedmill.core.storage.checked_json import read_checked, write_checked
 from feedmill.records.config import MAP_FILE, RecordsConfig, output_at
-from feedmill.records.feature_map import NO_ID, FeatureMap, Stamp, locate, places_in
+from feedmill.records.feature_map import FeatureMap, Stamp, locate
 from feedmill.records.recipe import Recipe
+from feedmill.records.recipe_changes import refuse_other_ids, refuse_other_meanings
 
 
 def _stamp_uri(folder: str) -> str:
@@ -34,19 +33,7 @@ def drop_stamp(folder: str) -> None:
 
 def _read_map(uri: str, recipe: Recipe) -> FeatureMap:
     feature_map = FeatureMap.read(uri)
-    theirs, ours = feature_map.layout.id_rules, recipe.id_rules
-    if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
-        raise ConfigError(
-            f'{uri} was made by another recipe: they differ in column "{differing[0]}". Use that recipe, or another '
-            "output; map_mode=fit numbers all values anew, which makes trained embeddings useless."
-        )
-    for name, column in recipe.categories.items():
-        markers = pa.array([text for text in recipe.missing_in(column) if text], pa.large_string())
-        if (is_value := places_in(markers, feature_map.entries[name]["value"].combine_chunks()) != NO_ID).any():
-            raise ConfigError(
-                f'In {uri}, {markers[is_value.argmax()].as_py()!r} is a value of column "{name}". As a missing marker '
-                "it would get another id. Remove it from missing, or use another output."
-            )
+    refuse_other_ids(uri, feature_map, recipe)
     return feature_map
 
 
@@ -108,7 +95,9 @@ def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
     for witness, stamp in stamps.items():
         if stamp and not (newest and newest.has_grown_from(stamp)):
             raise _set_back(maps, witness, sum(stamp.entries.values()), stamp.sha256)
-    return newest
+    if newest:
+        refuse_other_meanings(next(reversed(maps)), newest.layout, recipe, config.accept_drift)
+    return newest and newest.following(recipe)
 
 
 def refuse_renumbering(config: RecordsConfig, fitted: FeatureMap) -> None:

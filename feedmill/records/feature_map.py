@@ -6,7 +6,7 @@ missing value), `id`, `count` and `is_hashed`. Its metadata has the layout, as J
 
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
@@ -23,8 +23,10 @@ from feedmill.core.hashing import content_hasher
 from feedmill.core.publish.latest import follow_latest
 from feedmill.core.report.manifest import FORMAT_VERSION, parse_stored
 from feedmill.core.settings import Model
-from feedmill.records.cells import MISSING
+from feedmill.records.cells import MISSING, convert, tidy_integers
 from feedmill.records.config import MAP_FILE
+from feedmill.records.parquet_tables import as_text
+from feedmill.records.recipe import LABEL, Column, Recipe
 
 ENTRIES = pa.schema({"value": pa.large_string(), "id": pa.int64(), "count": pa.int64(), "is_hashed": pa.bool_()})
 NO_ID = -1
@@ -63,6 +65,23 @@ class Layout(Model):
     """The rows that the embedding table needs."""
     overflow_ids: tuple[int, int] | None = None
     """The range that values past `max_ids` are hashed to, if their column has no buckets of its own."""
+    features: dict[str, list[str]] = {}
+    """The columns of each feature, in the order in which records hold them."""
+    meanings: dict[str, dict[str, Any]] = {}
+    """The options with which each column was last read."""
+
+    def following(self, recipe: Recipe) -> Self:
+        """The columns that it knows keep their order, and new ones come last."""
+        features = {
+            feature: [name for name in dict.fromkeys(self.features.get(feature, []) + names) if name in names]
+            for feature, names in recipe.features.items()
+        }
+        features |= {LABEL: recipe.labels} if recipe.labels else {}
+        return self.model_copy(update={"features": features, "meanings": self.meanings | recipe.meanings})
+
+    def column(self, name: str) -> Column:
+        rules = {key: value for key, value in self.id_rules[name].items() if key != "unknown_ids"}
+        return Column.model_construct(**self.meanings.get(name, rules))
 
 
 class Stamp(Model):
@@ -111,22 +130,38 @@ class FeatureMap:
     entries: dict[str, Any]
     """For each categorical column, an Arrow table of `ENTRIES` in the order in which ids were given."""
 
+    def places_of(self, column: str, keys: Any) -> Array:
+        """In the column's entries, or NO_ID. A column that has since got `key: integer` may list 101 as `101.0`."""
+        known, layout = self.entries[column]["value"].combine_chunks(), self.layout
+        is_switched = layout.column(column).key != layout.id_rules[column].get("key", "text")
+        return places_in(keys, tidy_integers(known.cast(pa.string())).cast(known.type) if is_switched else known)
+
     def look_up(self, column: str, keys: Any) -> tuple[Array, Array]:
         """Each key's id, or NO_ID if there is none for it; and whether that id is the key's own."""
         slot, entries = self.layout.slots[column], self.entries[column]
-        places = places_in(keys, entries["value"].combine_chunks())
+        places = self.places_of(column, keys)
         ids, is_unknown = np.append(entries["id"], NO_ID)[places], places == NO_ID
         if slot.unknown_ids and is_unknown.any():
             ids[is_unknown] = hash_into(keys.filter(is_unknown), slot.offset, slot.unknown_ids, column)
         return ids, ~np.append(entries["is_hashed"], True)[places]
 
-    def id_of(self, column: str, value: str | int | None) -> int | None:
-        """The id that records have for a value, given as the map lists it."""
-        (number,), _ = self.look_up(column, pa.array([MISSING if value is None else str(value)], pa.large_string()))
+    def id_of(self, column: str, value: str | float | None) -> int | None:
+        """The id that records have for a raw cell, or for one value of a multi column's. None if they have none."""
+        slot, rules = self.layout.slots[column], self.layout.column(column)
+        single = rules.model_copy(update={"role": "categorical"}) if rules.is_category else rules
+        cell = convert(as_text(pa.array([value])), single, rules.missing, ".")
+        if cell.problems:
+            return None
+        if not rules.is_category:
+            return int(slot.bucket_ids(cell.values)[0])
+        if rules.role == "multi" and cell.find_empty()[0]:
+            return slot.padding_id
+        (number,), _ = self.look_up(column, cell.keys.cast(pa.large_string()))
         return None if number == NO_ID else int(number)
 
-    def value_of(self, number: int) -> tuple[str, str | None]:
-        """The column and the value of an id. What is no value is described in angle brackets."""
+    def value_of(self, number: int | str) -> tuple[str, str | None]:
+        """The column and the value of an id, as the map lists it. What is no value is described in angle brackets."""
+        number = int(number)
         for column, entries in self.entries.items():
             found = entries.filter((pc.field("id") == number) & ~pc.field("is_hashed"))
             if found.num_rows:
@@ -142,15 +177,14 @@ class FeatureMap:
             return "", "<past max_ids>"
         raise KeyError(number)
 
+    def following(self, recipe: Recipe) -> Self:
+        return replace(self, layout=self.layout.following(recipe))
+
     def stamp(self, sizes: dict[str, int] | None = None) -> Stamp:
         """Of the map as it is, or as it was when its columns had these many entries."""
         sizes = {column: len(entries) for column, entries in self.entries.items()} if sizes is None else sizes
-        growing: Any = {
-            "slots": {"__all__": {"values"}},
-            "table_size": True,
-            "overflow_ids": True,
-            "format_version": True,
-        }
+        growing: Any = dict.fromkeys(["table_size", "overflow_ids", "format_version", "features", "meanings"], True)
+        growing["slots"] = {"__all__": {"values"}}
         hasher = content_hasher()
         hasher.update(json.dumps(self.layout.model_dump(exclude=growing), sort_keys=True).encode())
         for column, entries in sorted(self.entries.items()):

@@ -23,10 +23,12 @@ from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.core.work.units import Unit, complete
 from feedmill.records import numbering
 from feedmill.records.chunks import StoredChunk, pack_arrays
-from feedmill.records.config import MAP_FILE, RecordsConfig
+from feedmill.records.config import MAP_FILE
 from feedmill.records.earlier_maps import earlier_map, keep_stamp, refuse_renumbering
 from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, Stamp
+from feedmill.records.gate import Gate
 from feedmill.records.recipe import Recipe
+from feedmill.records.slips import refuse_twins
 
 Mode = Literal["fit", "extend", "frozen"]
 DATA_ROLE = "data"
@@ -85,15 +87,18 @@ def _no_id(chunk: StoredChunk, recipe: Recipe, name: str, keys: Any, ids: Array)
 
 
 def _look_up(
-    feature_map: FeatureMap, recipe: Recipe, chunks: list[StoredChunk], unowned: Counter[str]
+    feature_map: FeatureMap, old: FeatureMap | None, gate: Gate, chunks: list[StoredChunk], unowned: Counter[str]
 ) -> Iterator[list[Array]]:
     """For each chunk and column, the ids of its keys. Each look-up hashes the whole map, so it serves many chunks."""
+    recipe = gate.recipe
     least_keys = max(sum(map(len, feature_map.entries.values())) // 2, numbering.LEAST_KEYS_AT_ONCE)
     for batch in _in_batches(chunks, least_keys):
         by_chunk: list[list[Array]] = [[] for _ in batch]
         for place, name in enumerate(recipe.categories):
             tables = [key_tables[place] for _, key_tables in batch]
-            ids, is_own = feature_map.look_up(name, pa.concat_arrays([table["key"] for table in tables]))
+            ids, is_own = feature_map.look_up(name, keys := pa.concat_arrays([table["key"] for table in tables]))
+            if recipe.columns[name].key == "text" and name not in gate.config.accept_drift:
+                refuse_twins(name, keys, feature_map, old)
             unowned[name] += int(np.concatenate([table["count"] for table in tables])[~is_own].sum())
             for at, part in enumerate(np.split(ids, np.cumsum(list(map(len, tables)))[:-1])):
                 if (part == NO_ID).any():
@@ -102,11 +107,11 @@ def _look_up(
         yield from by_chunk
 
 
-def _build_mapping(
-    config: RecordsConfig, recipe: Recipe, train: list[StoredChunk], test: list[StoredChunk], stage: Stage
-) -> Mapping:
+def _build_mapping(gate: Gate, train: list[StoredChunk], test: list[StoredChunk], stage: Stage) -> Mapping:
+    config, recipe = gate.config, gate.recipe
     old, fitted = earlier_map(config, recipe), train + test if recipe.fit_on == "all" else train
     mode: Mode = "fit" if old is None else "frozen" if config.map_mode == "frozen" else "extend"
+    baseline = gate.check(old)
     if old is None:
         feature_map = numbering.fit(recipe, numbering.count_values(fitted, recipe), fitted, config.max_ids)
         refuse_renumbering(config, feature_map)
@@ -121,23 +126,22 @@ def _build_mapping(
     if mode == "fit" and storage.stat(config.target.uri(MAP_FILE)):
         warnings.append("The earlier feature map is replaced, so embeddings trained with it may no longer fit the ids.")
     unowned: Counter[str] = Counter()
-    by_chunk = _look_up(feature_map, recipe, train + test, unowned)
+    by_chunk = _look_up(feature_map, old, gate, train + test, unowned)
     ids = [complete(_Stored(stage, pack_arrays(arrays))).receipt for arrays in by_chunk]
     map_receipt = complete(_Stored(stage, data := feature_map.to_bytes())).receipt
     stamp = feature_map.stamp().model_copy(update={"sha256": hashlib.sha256(data).hexdigest()})
+    gate.keep(baseline)
     is_unchanged = old is not None and old.layout == feature_map.layout
     return Mapping(mode, feature_map.layout, stamp, map_receipt, ids, new_ids, dict(+unowned), is_unchanged, warnings)
 
 
-def build_mapping(
-    config: RecordsConfig, recipe: Recipe, train: list[StoredChunk], test: list[StoredChunk], stage: Stage
-) -> Mapping:
+def build_mapping(gate: Gate, train: list[StoredChunk], test: list[StoredChunk], stage: Stage) -> Mapping:
     """A history's new head is stored before any record uses it, so that no crash lets two runs give out one id."""
-    if not (history := config.map_history):
-        return _build_mapping(config, recipe, train, test, stage)
+    if not (history := gate.config.map_history):
+        return _build_mapping(gate, train, test, stage)
     hidden = storage.join(history, HIDDEN_FOLDER)
     with locks.held(storage.join(hidden, "map-lock"), history, waits=True) as lock:
-        mapping = _build_mapping(config, recipe, train, test, stage)
+        mapping = _build_mapping(gate, train, test, stage)
         head, uri = stage.read_bytes(mapping.map_receipt, DATA_ROLE), storage.join(history, MAP_FILE)
         if head != storage.read_if_present(uri):
             lock.check()

@@ -13,7 +13,7 @@ from feedmill.core.arrays import Array
 from feedmill.core.errors import ConfigError, InputError
 from feedmill.records.cells import MISSING
 from feedmill.records.chunks import StoredChunk
-from feedmill.records.feature_map import ENTRIES, NO_ID, FeatureMap, Layout, Slot, hash_into, places_in
+from feedmill.records.feature_map import ENTRIES, NO_ID, FeatureMap, Layout, Slot, hash_into
 from feedmill.records.recipe import Column, Recipe
 
 LEAST_KEYS_AT_ONCE = 2**20
@@ -120,7 +120,7 @@ def fit(recipe: Recipe, counted: dict[str, Counted], chunks: list[StoredChunk], 
         raise ConfigError(
             f"A new map needs {offset:,} ids. Raise max_ids, or set min_count or slot_size in the recipe."
         )
-    return FeatureMap(Layout(id_rules=recipe.id_rules, slots=slots, table_size=offset), entries)
+    return FeatureMap(Layout(id_rules=recipe.id_rules, slots=slots, table_size=offset).following(recipe), entries)
 
 
 class _Extension:
@@ -167,7 +167,7 @@ def extend(old: FeatureMap, recipe: Recipe, counted: dict[str, Counted], max_ids
     extension, slots, entries = _Extension(old.layout, max_ids), dict(old.layout.slots), {}
     for name, column in recipe.categories.items():
         seen, known = counted[name], old.entries[name]
-        places = places_in(seen.keys, known["value"].combine_chunks())
+        places = old.places_of(name, seen.keys)
         counts = np.zeros(len(known), np.int64)
         counts[places[places != NO_ID]] = seen.counts[places != NO_ID]
         new = seen.keep((places == NO_ID) & (seen.counts >= column.min_count))

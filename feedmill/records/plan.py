@@ -11,6 +11,7 @@ from feedmill.core.reading.compressions import estimate_mb
 from feedmill.core.reading.cutting import Subset, is_parquet
 from feedmill.core.report.manifest import Rows
 from feedmill.core.report.summaries import name_some
+from feedmill.core.settings import nearest
 from feedmill.core.storage import FileInfo
 from feedmill.core.work.drop_limits import by_file, find_excess
 from feedmill.core.work.receipts import Stage
@@ -21,16 +22,17 @@ from feedmill.records.chunks import StoredChunk, stored_chunks
 from feedmill.records.config import MAP_FILE, SPLITS, SUFFIX, RecordsConfig
 from feedmill.records.csv_tables import cut_rows
 from feedmill.records.earlier_maps import earlier_map
+from feedmill.records.gate import Gate
 from feedmill.records.mapping import Mapping, build_mapping
 from feedmill.records.naming import name_files
 from feedmill.records.parquet_tables import cut_row_groups
 from feedmill.records.recipe import LABEL, Recipe, load_recipe
 from feedmill.records.scan import SubsetScanner
 from feedmill.records.shards import Format, WriteUnit, cut_into, plan_units
-from feedmill.records.slips import check_separators, refuse_leak, refuse_missing_labels
+from feedmill.records.slips import check_separators, refuse_leak, refuse_missing_labels, refuse_rounding
 from feedmill.records.tables import choose_tables
 
-STAGE_VERSION = 4
+STAGE_VERSION = 5
 
 LEFT_OVER = "left_over"
 PARSING_KEYS = {"columns", "header", "delimiter", "decimal", "quoting", "missing"}
@@ -103,6 +105,8 @@ class WritePlan:
 
 def plan_scan(config: RecordsConfig, follows_quotes: bool = False) -> ScanPlan:
     recipe = load_recipe(config.recipe)
+    for name in set(config.accept_drift) - set(recipe.columns):
+        raise ConfigError(f"accept_drift: the recipe has no column {name}.{nearest(name, list(recipe.columns))}")
     inputs = {split: choose_tables(split, getattr(config, split) or [], config.recipe) for split in SPLITS}
     files: list[FileInfo] = [file for split in SPLITS for file in inputs[split].files]
     splits, tests = [split for split in SPLITS for _ in inputs[split].files], set(inputs["test"].files)
@@ -180,17 +184,20 @@ def plan_writing(plan: ScanPlan, done: list[DoneSubset]) -> WritePlan:
         sources.append(Source(split, file.uri, chunks, left_over))
     rows = _account(plan, done, sources)
     contents = (key_of([item.unit.subset.content_hash for item in own]) for own in by_file(plan.work, done))
-    refuse_leak((each.split, each.uri, content) for each, content in zip(sources, contents, strict=True) if each.chunks)
+    hashed = [(each, content) for each, content in zip(sources, contents, strict=True) if each.chunks]
+    refuse_leak((each.split, each.uri, content) for each, content in hashed)
     single_valued = check_separators(recipe, done, [chunk for source in sources for chunk in source.chunks])
     train, test = ([chunk for each in sources if each.split == split for chunk in each.chunks] for split in SPLITS)
-    mapping = build_mapping(config, recipe, train, test, plan.stage())
+    refuse_rounding(recipe, train + test)
+    gate = Gate(config, recipe, [(each.uri, content, each.chunks) for each, content in hashed if each.split == "train"])
+    mapping = build_mapping(gate, train, test, plan.stage())
 
     form = Format(recipe, mapping.layout, plan.rows_per_record, config.gzip, config.seed if config.shuffle else None)
     slots = mapping.layout.slots.values()
     stage = plan.stage(
         writes_finals=storage.is_s3(config.target.folder) and storage.is_s3(config.target.work_folder),
         **config.settings_in_key() | {"rows_per_record": plan.rows_per_record},
-        recipe=[plan.work.stage.recipe, recipe.features],
+        recipe=[plan.work.stage.recipe, mapping.layout.features],
         buckets=[slot.model_dump() for slot in slots if slot.edges is not None],
         padding=[slot.padding_id for slot in slots],
     )

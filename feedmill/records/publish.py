@@ -94,12 +94,13 @@ def publish_records(plan: WritePlan, written: list[Done[WriteUnit]], publisher: 
             for block in plan.stage.read(plan.mapping.map_receipt, DATA_ROLE):
                 writer.write(block)
 
+    columns = plan.mapping.layout.features
     known = scan.work.report_fields(plan.done) | {
         "rows": plan.rows,
         "warnings": scan.warnings + plan.mapping.warnings + list(_doubts(plan)),
         "key": key_of([file.model_dump() for file in files], keys, scanned),
         "features": {
-            feature: Feature(dtype=recipe.dtype_of(feature), width=width, columns=recipe.features[feature])
+            feature: Feature(dtype=recipe.dtype_of(feature), width=width, columns=columns[feature])
             for feature, width in feature_widths(recipe).items()
         },
         "rows_per_record": scan.rows_per_record,

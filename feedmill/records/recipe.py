@@ -22,8 +22,8 @@ _OF_CATEGORIES = {"missing", "key", "modulo", "min_count", "slot_size", "hash_bu
 OPTIONS: dict[Role, set[str]] = {
     "categorical": _OF_CATEGORIES,
     "multi": _OF_CATEGORIES | {"separator", "length", "truncate", "may_be_single"},
-    "dense": {"missing", "fill", "shift", "log", "buckets", "tolerant_edges"},
-    "label": {"missing", "values", "type"},
+    "dense": {"missing", "fill", "shift", "log", "buckets", "tolerant_edges", "may_round"},
+    "label": {"missing", "values", "type", "may_round"},
     "ignored": set(),
 }
 
@@ -69,6 +69,8 @@ class Column(Model):
     """Turn the result into an id: by this many equal steps from its least to its greatest value, or by these edges."""
     tolerant_edges: bool = False
     """Count a number within 0.001% of an edge as having reached it, as RecSDK's Wide&Deep converter does."""
+    may_round: bool = False
+    """Go on although float32 stores different whole numbers as one, which it can from 16,777,217 up."""
     values: dict[str, Int64] | None = None
     """Each text that the label may be, with its number. Without it, the label must be a number."""
     type: Literal["int64", "float32"] = "int64"
@@ -184,19 +186,20 @@ class Recipe(Model):
     @property
     def id_rules(self) -> dict[str, Any]:
         """For each column with ids, all that decides what an id means. A map serves only recipes that agree on it."""
-        of_ids = (OPTIONS["multi"] | OPTIONS["dense"] | {"role"}) - {
-            "min_count",
-            "length",
-            "truncate",
-            "may_be_single",
-            "missing",
-        }
+        others = {"min_count", "length", "truncate", "may_be_single", "may_round", "missing"}
+        of_ids = (OPTIONS["multi"] | OPTIONS["dense"] | {"role"}) - others
         return {
             name: column.model_dump(mode="json", include=of_ids, exclude_defaults=True)
             | ({"unknown_ids": self.unknown_ids(column)} if column.is_category else {})
             for name, column in self.columns.items()
             if column.has_slot
         }
+
+    @property
+    def meanings(self) -> dict[str, dict[str, Any]]:
+        """Each used column's options, with all that means "missing" in it."""
+        whole = {name: each.model_copy(update={"missing": self.missing_in(each)}) for name, each in self.used.items()}
+        return {name: column.model_dump(mode="json", exclude_defaults=True) for name, column in whole.items()}
 
     def missing_in(self, column: Column) -> list[str]:
         return [text.strip() for text in self.missing + column.missing]

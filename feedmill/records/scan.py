@@ -19,6 +19,7 @@ from feedmill.core.work.workers import map_in_order
 from feedmill.records.cells import PADDING, Converted, convert
 from feedmill.records.chunks import SUMMARY_ROLE, ChunkSummary, pack_arrays, pack_tables
 from feedmill.records.csv_tables import csv_chunks
+from feedmill.records.figures import figures_of
 from feedmill.records.parquet_tables import parquet_chunks
 from feedmill.records.recipe import Recipe
 from feedmill.records.tables import Chunk
@@ -118,7 +119,9 @@ class SubsetScanner:
             if values.ndim > 1 and (values[:, 1:] != PADDING).any():
                 with_several.add(name)
             arrays.append(_narrowed(values) if used[name].role == "label" else values)
-        summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges)
+        figures = {name: figures_of(each, is_kept, used[name].role == "label") for name, each in columns.items()}
+        large = {name: converted.large for name, converted in columns.items() if converted.large}
+        summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges, large=large, figures=figures)
         return _Scanned(chunk, summary, pack_arrays(arrays), pack_tables(key_tables), counts, with_several)
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
@@ -133,6 +136,6 @@ class SubsetScanner:
             if scanned.summary.rows:
                 files.put(f"rows.{len(summaries)}", scanned.rows)
                 files.put(f"keys.{len(summaries)}", scanned.keys)
-                summaries.append(scanned.summary.model_dump())
+                summaries.append(scanned.summary.model_dump(exclude_defaults=True))
         files.put(SUMMARY_ROLE, json.dumps(summaries).encode())
         return Tally(rows=rejects.rows(read), lines=lines, counts=+counts, fields_seen=sorted(with_several))

@@ -71,7 +71,7 @@ def _read_rows(chunk: StoredChunk, ids_receipt: Receipt, skipped: int, stage: St
     recipe, slots, columns = form.recipe, form.layout.slots, chunk.read_rows(form.recipe)[1]
     ids = dict(zip(recipe.categories, unpack_arrays(stage.read_bytes(ids_receipt, DATA_ROLE)), strict=True))
     rows = np.empty(chunk.summary.rows - skipped, form.row_type)
-    for feature, names in recipe.features.items():
+    for feature, names in form.layout.features.items():
         values = []
         for name in names:
             column = columns[name][skipped:]

@@ -2,13 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedmill.core.errors import InputError
 from feedmill.core.reading.cutting import Subset
 from feedmill.core.work.subsets import DoneSubset
+from feedmill.records.cells import merged_by_float32
 from feedmill.records.chunks import StoredChunk
+from feedmill.records.feature_map import NO_ID, FeatureMap
 from feedmill.records.recipe import Recipe
 
 LIKELY_SEPARATORS = ",;|^\t "
@@ -56,3 +61,29 @@ def check_separators(recipe: Recipe, done: list[DoneSubset], chunks: list[Stored
                 f"{text!r}, so whole lists would get ids. In the recipe, correct its separator or set may_be_single."
             )
     return single
+
+
+def refuse_rounding(recipe: Recipe, chunks: list[StoredChunk]) -> None:
+    for name in recipe.used:
+        large = [number for chunk in chunks for number in chunk.summary.large.get(name, ())]
+        if pair := merged_by_float32(np.array(large)):
+            raise InputError(
+                f'Column "{name}" has {pair[0]:.0f} and {pair[1]:.0f}, which float32 stores as one number. '
+                "In the recipe, make it categorical if it holds ids, or else set shift, log or may_round."
+            )
+
+
+def refuse_twins(name: str, keys: Any, feature_map: FeatureMap, old: FeatureMap | None) -> None:
+    """pandas writes 101 as 101.0 once a column has a null. A pair that the earlier map holds has been accepted."""
+    pool = pa.chunked_array([keys, *feature_map.entries[name]["value"].chunks])
+    if not len(floats := pool.filter(pc.ends_with(pool, ".0"))):
+        return
+    floats = pc.unique(floats.filter(pc.match_substring_regex(floats, r"^-?\d+\.0$")))
+    is_new = np.asarray(pc.is_in(wholes := pc.utf8_slice_codeunits(floats, 0, -2), pool))
+    if old:
+        is_new = is_new & ((old.places_of(name, floats) == NO_ID) | (old.places_of(name, wholes) == NO_ID))
+    for at in np.flatnonzero(is_new).tolist():
+        raise InputError(
+            f'Column "{name}" has both {wholes[at]} and {floats[at]}, so its format has changed. Give it key: integer '
+            "in the recipe, which keeps its ids. If they are different values, name it in accept_drift."
+        )

@@ -1,0 +1,71 @@
+"""Refusing a recipe under which an earlier map's ids, or the records' numbers, would mean something else."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedmill.core.errors import ConfigError
+from feedmill.records.cells import tidy_integers
+from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, places_in
+from feedmill.records.recipe import Recipe
+
+
+def _keeps_ids(feature_map: FeatureMap, name: str, ours: dict[str, Any] | None) -> bool:
+    """`key: integer` may be added as long as no two values become one."""
+    layout = feature_map.layout
+    if (theirs := layout.id_rules.get(name)) is None or ours is None:
+        return False
+    key = layout.column(name).key
+    if key == "text" and ours == theirs | {"key": "integer"}:
+        values = feature_map.entries[name]["value"].combine_chunks().cast(pa.string())
+        return len(pc.unique(tidy_integers(values))) == len(values)
+    return bool(ours == theirs | ({} if key == "text" else {"key": key}))
+
+
+def refuse_other_ids(uri: str, feature_map: FeatureMap, recipe: Recipe) -> None:
+    ours = recipe.id_rules
+    for name in feature_map.layout.id_rules | ours:
+        if not _keeps_ids(feature_map, name, ours.get(name)):
+            raise ConfigError(
+                f'{uri} was made by another recipe: they differ in column "{name}". Use that recipe, or another '
+                "output; map_mode=fit numbers all values anew, which makes trained embeddings useless."
+            )
+    for name, column in recipe.categories.items():
+        markers = pa.array([text for text in recipe.missing_in(column) if text], pa.large_string())
+        if (is_value := places_in(markers, feature_map.entries[name]["value"].combine_chunks()) != NO_ID).any():
+            raise ConfigError(
+                f'In {uri}, {markers[is_value.argmax()].as_py()!r} is a value of column "{name}". As a missing marker '
+                "it would get another id. Remove it from missing, or use another output."
+            )
+
+
+def _renumbers_labels(old: dict[str, int], new: dict[str, int]) -> bool:
+    """Without `values`, a label is its own number."""
+    if old and new:
+        return any(new.get(text, number) != number for text, number in old.items())
+    return any(text.lstrip("-").isdecimal() and int(text) != number for text, number in (old or new).items())
+
+
+def _changed_meanings(layout: Layout, recipe: Recipe) -> Iterator[tuple[str, str]]:
+    for name, new in recipe.meanings.items():
+        old = layout.meanings.get(name, new)
+        for key in ("role", "fill", "shift", "log", "type"):
+            yield from [(name, f"has another {key}")] * (old.get(key) != new.get(key))
+        yield from [(name, "has other values")] * _renumbers_labels(old.get("values", {}), new.get("values", {}))
+    for feature, names in layout.following(recipe).features.items():
+        earlier = layout.features.get(feature, names)
+        # A trainer notices another width, but not another column in the same place.
+        if len(names) == len(earlier) and names != earlier:
+            name = next((each for each in names if each not in earlier), names[0])
+            yield name, f"has another place in {feature}"
+
+
+def refuse_other_meanings(uri: str, layout: Layout, recipe: Recipe, accepted: list[str]) -> None:
+    for name, how in _changed_meanings(layout, recipe):
+        if name not in accepted:
+            raise ConfigError(
+                f'Column "{name}" {how} than when {uri} was written, so a trained model would misread the records. '
+                "Undo that in the recipe, or name the column in accept_drift, which keeps all ids."
+            )
