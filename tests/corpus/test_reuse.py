@@ -163,7 +163,7 @@ def test_work_that_is_no_longer_needed_is_removed_and_other_files_are_not():
     rerun(append_eod=True)
     assert len(work_files()) == 2 * total
     rerun(append_eod=True, keep_subsets=False)
-    assert sorted(os.listdir("out/.feedmill/c/subsets")) == ["memo.json", "notes.json"]
+    assert sorted(os.listdir("out/.feedmill/c/subsets")) == ["last-tokenizer.json", "memo.json", "notes.json"]
 
 
 def test_outputs_can_share_a_work_dir_and_reuse_across_folders():

@@ -55,7 +55,7 @@ def row(question="q", answer="a", **more):
 def test_every_built_in_template_trains_the_answer_and_not_the_question(name):
     run([row("Ping", "Pong")], prompt_type=f" {name} ", tokenizer=SMOL, allow_new_tokens=True)
     ((ids,), (labels,)) = read_key("input_ids"), read_key("labels")
-    answer = ids_of("Pong", SMOL)
+    answer = ids_of("\nPong" if name.startswith("glm4") else "Pong", SMOL)  # GLM's answers start on a new line
     assert [label for label in labels if label != -100][: len(answer)] == answer
     assert "Ping" in texts(name=SMOL)[0]
     assert len(ids) == len(labels)

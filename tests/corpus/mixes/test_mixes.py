@@ -172,7 +172,7 @@ def test_a_side_without_a_token_is_left_out_or_refused():
         ({"sources": [{"name": "a", "input": "x", "weight": 1}, {"name": "b", "input": "y"}]}, "every source a weight"),
         ({"sources": [{"name": "a", "input": "x", "wieght": 1}]}, "Did you mean weight"),
         ({"merge": False, "json_keys": ["a", "b"]}, "merge is for plain text with one"),
-        ({"valid_fraction": 0.1, "handler_name": "ChatHandler"}, "valid_fraction is for plain text"),
+        ({"merge": False, "handler_name": "ChatHandler"}, "merge is for plain text"),
     ],
 )
 def test_a_wrong_mix_is_refused(settings, message):
