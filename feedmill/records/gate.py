@@ -49,10 +49,10 @@ def _breakage(old: Figures, new: Figures) -> Iterator[str]:
         taken = np.arange(min(others, 10**6))
         if np.prod((old.rows - taken) / (old.rows + new.rows - taken)) < BY_CHANCE:
             yield f"is always {value}, but used to vary"
-    is_comparable = old.varies and new.filled >= LEAST_ROWS and new.known_share is not None
+    is_comparable = old.distinct > 1 and new.filled >= LEAST_ROWS and new.known_share is not None
     if is_comparable and (old.known_share or 0) > MOSTLY and (new.known_share or 0) <= ALMOST_NONE:
         yield f"has known values in {new.known_share:.0%} of its cells, down from {old.known_share:.0%}"
-    have_scales = old.varies and new.varies and min(old.nonzero, new.nonzero) >= LEAST_ROWS
+    have_scales = min(old.distinct, new.distinct) > 2 and min(old.nonzero, new.nonzero) >= LEAST_ROWS
     if have_scales and not 1 / MOST_SCALING <= new.scale / old.scale <= MOST_SCALING:
         yield f"is typically {new.scale:.3g}, but used to be {old.scale:.3g}"
 

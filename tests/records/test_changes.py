@@ -198,3 +198,8 @@ def test_a_plan_keeps_its_good_night(prefect):
     assert [cli("nightly", "plan.yaml", "--date", f"2026-03-0{day}").status for day in (1, 2)] == [0, 1]
     assert len(read(folder="nights/c/2026-03-01")) == 30
     assert load_feature_map("nights/c/latest").id_of("item", None) == 0
+
+
+def test_a_day_of_the_month_may_turn_over_within_a_file():
+    for days in ([30] * 90 + [31] * 10, [31] * 10 + [1] * 90):
+        assert records({"day": "dense"}, train=table(f"{days[0]}.csv", "day", *days)).rows.written == 100
