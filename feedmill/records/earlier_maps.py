@@ -5,6 +5,7 @@ also in a shared history, which has no manifest, and when the manifest was set b
 """
 
 import hashlib
+from dataclasses import replace
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError, NotReadyError
@@ -95,9 +96,15 @@ def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
     for witness, stamp in stamps.items():
         if stamp and not (newest and newest.has_grown_from(stamp)):
             raise _set_back(maps, witness, sum(stamp.entries.values()), stamp.sha256)
-    if newest:
-        refuse_other_meanings(next(reversed(maps)), newest.layout, recipe, config.accept_drift)
-    return newest and newest.following(recipe)
+    if not newest:
+        return None
+    uri, layout = next(reversed(maps)), newest.layout
+    # A map that lacks the order of its columns gets it from the records that were written with it.
+    if not layout.features and (written := manifest or output_at(storage.parent(uri)).read_manifest()):
+        features = {name: each["columns"] for name, each in written.model_dump()["features"].items()}
+        layout = layout.model_copy(update={"features": features})
+    refuse_other_meanings(uri, layout, recipe, config.accept_drift)
+    return replace(newest, layout=layout.following(recipe))
 
 
 def refuse_renumbering(config: RecordsConfig, fitted: FeatureMap) -> None:

@@ -6,7 +6,7 @@ missing value), `id`, `count` and `is_hashed`. Its metadata has the layout, as J
 
 import io
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ from feedmill.records.recipe import LABEL, Column, Recipe
 
 ENTRIES = pa.schema({"value": pa.large_string(), "id": pa.int64(), "count": pa.int64(), "is_hashed": pa.bool_()})
 NO_ID = -1
+OF_RECIPE = ("features", "meanings", "decimal")
 
 
 class Slot(Model):
@@ -68,16 +69,18 @@ class Layout(Model):
     features: dict[str, list[str]] = {}
     """The columns of each feature, in the order in which records hold them."""
     meanings: dict[str, dict[str, Any]] = {}
-    """The options with which each column was last read."""
+    """The options with which each column was last read. One that is left out for a while keeps its place here."""
+    decimal: str = "."
 
     def following(self, recipe: Recipe) -> Self:
         """The columns that it knows keep their order, and new ones come last."""
-        features = {
-            feature: [name for name in dict.fromkeys(self.features.get(feature, []) + names) if name in names]
-            for feature, names in recipe.features.items()
-        }
-        features |= {LABEL: recipe.labels} if recipe.labels else {}
-        return self.model_copy(update={"features": features, "meanings": self.meanings | recipe.meanings})
+        features, meanings = {}, recipe.meanings
+        for feature, names in recipe.features.items():
+            known = [*((recipe.labels or []) if feature == LABEL else self.meanings), *self.features.get(feature, [])]
+            features[feature] = sorted(names, key=(known + names).index)
+        in_order = {name: meanings[name] for names in features.values() for name in names}
+        changes = {"features": features, "meanings": self.meanings | in_order, "decimal": recipe.decimal}
+        return self.model_copy(update=changes)
 
     def column(self, name: str) -> Column:
         rules = {key: value for key, value in self.id_rules[name].items() if key != "unknown_ids"}
@@ -149,7 +152,8 @@ class FeatureMap:
         """The id that records have for a raw cell, or for one value of a multi column's. None if they have none."""
         slot, rules = self.layout.slots[column], self.layout.column(column)
         single = rules.model_copy(update={"role": "categorical"}) if rules.is_category else rules
-        cell = convert(as_text(pa.array([value])), single, rules.missing, ".")
+        cells = as_text(pa.array([str(value) if type(value) is int else value]))
+        cell = convert(cells, single, rules.missing, self.layout.decimal if isinstance(value, str) else ".")
         if cell.problems:
             return None
         if not rules.is_category:
@@ -177,13 +181,10 @@ class FeatureMap:
             return "", "<past max_ids>"
         raise KeyError(number)
 
-    def following(self, recipe: Recipe) -> Self:
-        return replace(self, layout=self.layout.following(recipe))
-
     def stamp(self, sizes: dict[str, int] | None = None) -> Stamp:
         """Of the map as it is, or as it was when its columns had these many entries."""
         sizes = {column: len(entries) for column, entries in self.entries.items()} if sizes is None else sizes
-        growing: Any = dict.fromkeys(["table_size", "overflow_ids", "format_version", "features", "meanings"], True)
+        growing: Any = dict.fromkeys(["table_size", "overflow_ids", "format_version", *OF_RECIPE], True)
         growing["slots"] = {"__all__": {"values"}}
         hasher = content_hasher()
         hasher.update(json.dumps(self.layout.model_dump(exclude=growing), sort_keys=True).encode())

@@ -202,7 +202,8 @@ class Recipe(Model):
         return {name: column.model_dump(mode="json", exclude_defaults=True) for name, column in whole.items()}
 
     def missing_in(self, column: Column) -> list[str]:
-        return [text.strip() for text in self.missing + column.missing]
+        markers = [text.strip() for text in self.missing + column.missing]
+        return markers + [f"{text}.0" for text in markers if column.key == "integer" and text.lstrip("-").isdecimal()]
 
 
 def load_recipe(name: str) -> Recipe:

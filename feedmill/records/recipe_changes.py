@@ -13,13 +13,15 @@ from feedmill.records.recipe import Recipe
 
 
 def _keeps_ids(feature_map: FeatureMap, name: str, ours: dict[str, Any] | None) -> bool:
-    """`key: integer` may be added as long as no two values become one."""
+    """`key: integer` may be added as long as no two values become one, and no hashed one is likely to be respelt."""
     layout = feature_map.layout
     if (theirs := layout.id_rules.get(name)) is None or ours is None:
         return False
     key = layout.column(name).key
     if key == "text" and ours == theirs | {"key": "integer"}:
         values = feature_map.entries[name]["value"].combine_chunks().cast(pa.string())
+        if layout.slots[name].unknown_ids > 1:
+            return len(values) > 0 and bool(tidy_integers(values).equals(values))
         return len(pc.unique(tidy_integers(values))) == len(values)
     return bool(ours == theirs | ({} if key == "text" else {"key": key}))
 
@@ -43,9 +45,17 @@ def refuse_other_ids(uri: str, feature_map: FeatureMap, recipe: Recipe) -> None:
 
 def _renumbers_labels(old: dict[str, int], new: dict[str, int]) -> bool:
     """Without `values`, a label is its own number."""
+    before, after = (
+        {(text.strip().casefold().removesuffix(".0"), n) for text, n in each.items()} for each in (old, new)
+    )
     if old and new:
-        return any(new.get(text, number) != number for text, number in old.items())
-    return any(text.lstrip("-").isdecimal() and int(text) != number for text, number in (old or new).items())
+        return any(text in dict(after) for text, _ in before - after)
+    return any(text.lstrip("-").isdecimal() and int(text) != number for text, number in before | after)
+
+
+def _places(layout: Layout, feature: str) -> list[str]:
+    names = layout.features.get(feature, [])
+    return [name for name in names for _ in range(layout.meanings.get(name, {}).get("length", 1))]
 
 
 def _changed_meanings(layout: Layout, recipe: Recipe) -> Iterator[tuple[str, str]]:
@@ -54,12 +64,16 @@ def _changed_meanings(layout: Layout, recipe: Recipe) -> Iterator[tuple[str, str
         for key in ("role", "fill", "shift", "log", "type"):
             yield from [(name, f"has another {key}")] * (old.get(key) != new.get(key))
         yield from [(name, "has other values")] * _renumbers_labels(old.get("values", {}), new.get("values", {}))
-    for feature, names in layout.following(recipe).features.items():
-        earlier = layout.features.get(feature, names)
+        yield from [(name, "has other missing markers")] * (
+            not set(old.get("missing", [])) <= set(new.get("missing", []))
+        )
+    following = layout.following(recipe)
+    for feature in following.features:
+        earlier, names = _places(layout, feature), _places(following, feature)
         # A trainer notices another width, but not another column in the same place.
         if len(names) == len(earlier) and names != earlier:
-            name = next((each for each in names if each not in earlier), names[0])
-            yield name, f"has another place in {feature}"
+            moved = [name for name, other in zip(names, earlier, strict=True) if name != other]
+            yield next((name for name in moved if name not in earlier), moved[0]), f"has another place in {feature}"
 
 
 def refuse_other_meanings(uri: str, layout: Layout, recipe: Recipe, accepted: list[str]) -> None:

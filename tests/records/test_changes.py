@@ -1,6 +1,7 @@
 """A recipe or a table that changes between runs."""
 
 import random
+from functools import partialmethod
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pytest
 
 from feedmill.core.errors import ConfigError, InputError
 from feedmill.records import load_feature_map
+from feedmill.records.feature_map import OF_RECIPE, Layout
 from support import cli
 from support.files import put
 from support.records import ids, read, record_files, records, table
@@ -37,6 +39,7 @@ def test_the_order_of_columns_follows_the_map(monday, settings):
         ("price", {"price": {"role": "dense", "log": True}}),
         ("age", {"age": {"role": "dense", "fill": 18}}),
         ("click", {"click": {"role": "label", "values": {"0": 1, "1": 0}}}),
+        ("click", {"click": {"role": "label", "values": {"0.0": 1, "1.0": 0}}}),
         ("cost", {"price": "ignored", "cost": "dense"}),
     ],
 )
@@ -203,3 +206,46 @@ def test_a_plan_keeps_its_good_night(prefect):
 def test_a_day_of_the_month_may_turn_over_within_a_file():
     for days in ([30] * 90 + [31] * 10, [31] * 10 + [1] * 90):
         assert records({"day": "dense"}, train=table(f"{days[0]}.csv", "day", *days)).rows.written == 100
+
+
+def test_a_column_that_returns_gets_its_old_place(monday):
+    records(COLUMNS | {"price": "ignored"})
+    assert records(COLUMNS).features == monday.features
+
+
+def test_a_map_without_an_order_takes_that_of_its_records(monday, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Layout, "model_dump_json", partialmethod(Layout.model_dump_json, exclude=set(OF_RECIPE)))
+        records(COLUMNS, output="bare")
+    assert not load_feature_map("bare").layout.features
+    for settings in ({"feature_map": "bare", "output": "other"}, {"output": "bare"}, {"output": "bare"}):
+        assert records(dict(sorted(COLUMNS.items())), **settings).features == monday.features
+
+
+def test_lengths_that_trade_places_and_a_lost_marker_are_refused():
+    def lists(*lengths):
+        return {name: {"role": "multi", "length": length} for name, length in zip("ab", lengths, strict=True)}
+
+    table("train.csv", "a,b", "x|y,NA"), records(lists(2, 3), {"missing": ["NA"]})
+    with pytest.raises(ConfigError, match="another place"):
+        records(lists(3, 2), {"missing": ["NA"]})
+    with pytest.raises(ConfigError, match="other missing markers"):
+        records(lists(2, 3))
+
+
+def test_integer_keys_move_no_marker_and_no_hashed_value():
+    column = {"role": "categorical", "missing": ["-1"]}
+    records({"u": column}, train=table("a.csv", "u", 1, -1))
+    records({"u": column | {"key": "integer"}}, train=table("b.csv", "u", 1.0, -1.0))
+    assert read() == [[1], [2]]
+    column, settings = {"role": "categorical", "hash_buckets": 50, "min_count": 2}, {"output": "hashed"}
+    table("train.csv", "u", 1.0, 1.0, 7.0), records({"u": column}, **settings)
+    with pytest.raises(ConfigError, match="another recipe"):
+        records({"u": column | {"key": "integer"}}, **settings)
+
+
+def test_id_of_takes_decimal_commas_and_huge_numbers():
+    table("train.csv", "a;u", f"7,5;{2**63 + 5}")
+    records({"a": {"role": "dense", "buckets": [7.2]}, "u": "categorical"}, {"decimal": ","})
+    found = [load_feature_map("out").id_of(*each) for each in [("a", "7,5"), ("a", 7.5), ("u", 2**63 + 5)]]
+    assert (found, read()) == ([1, 1, 3], [[1, 3]])
