@@ -128,7 +128,8 @@ for flow, output in ((tasklogs.with_options(retries=1), "a"), (tasklogs, "b")):
 (server,) = psutil.Process().children()
 port = next(each.laddr.port for each in server.net_connections() if each.status == "LISTEN")
 print(httpx.get(f"http://127.0.0.1:{{port}}/api/admin/version").status_code)
-print(server.environ()["PREFECT_SERVER_ANALYTICS_ENABLED"], os.environ["DO_NOT_TRACK"])
+print(server.environ()["PREFECT_SERVER_ANALYTICS_ENABLED"], server.environ()["DO_NOT_TRACK"])
+print("DO_NOT_TRACK" in os.environ)
 multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True).start()  # as a data loader
 """
 
@@ -137,4 +138,4 @@ multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daem
 def test_calls_from_python_share_one_temporary_server_with_a_password_and_no_telemetry(tmp_path):
     unset = dict.fromkeys(["PREFECT_API_URL", "PREFECT_SERVER_ANALYTICS_ENABLED", "DO_NOT_TRACK"])
     process = run(sys.executable, "-c", CALLS_FROM_PYTHON, **unset, PREFECT_HOME=str(tmp_path / "home"))
-    assert process.stdout.split() == ["ok", "ok", "401", "false", "1"], process.stderr
+    assert process.stdout.split() == ["ok", "ok", "401", "false", "1", "False"], process.stderr
