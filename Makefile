@@ -68,6 +68,7 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/instructions.py $(CORPUS)
 	$(BIN)/python benchmarks/chats.py $(CORPUS) $(MODELS)/tokenizers/qwen3
 	$(BIN)/python benchmarks/tables.py $(CENSUS)
+	$(BIN)/python benchmarks/rankers.py
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/captures.py
 	$(BIN)/python benchmarks/servers.py

@@ -6,8 +6,9 @@ from feedmill.core.forms import own_fields_first
 from feedmill.corpus.config import MergeConfig, TokenizeConfig
 from feedmill.corpus.keys import Source
 from feedmill.plans.config import Plan, PlannedJob, Watch
+from feedmill.records.columns import Column
 from feedmill.records.config import RecordsConfig
-from feedmill.records.recipe import Column, Recipe
+from feedmill.records.recipe import Recipe
 from feedmill.serving.config import ServingConfig
 from feedmill.tasklogs.config import TasklogsConfig
 

@@ -12,6 +12,7 @@ from feedmill.core.publish.latest import follow_latest
 from feedmill.core.publish.outputs import Output, outputs_in
 from feedmill.core.report.manifest import MANIFEST_SUFFIX, DamagedRecordError, Report, Result
 from feedmill.core.report.summaries import Summary, count
+from feedmill.core.work.workers import map_in_order, usable_cores
 
 
 class _Examination(Result):
@@ -46,6 +47,8 @@ class Target:
     items: dict["FileFormat", list[str]]
     tokenizer: str | None
     manifests: dict[Output, Report] = field(default_factory=dict)
+    intact: set[str] = field(default_factory=set)
+    """The files that `verify` has found to have their manifest's hash."""
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -133,11 +136,23 @@ def _damage_in_items(target: Target) -> list[str]:
     return [*target.problems, *(each for kind, items in target.items.items() for each in kind.problems(items, target))]
 
 
+def _differences_from_manifests(target: Target) -> list[str]:
+    listed = [
+        (folder, file)
+        for output, manifest in target.manifests.items()
+        for folder, files in [(output.folder, manifest.outputs), *manifest.borrowed.items()]
+        for file in files
+    ]
+    found = list(map_in_order(lambda each: each[1].problem(each[0]), listed, usable_cores()))
+    target.intact = {
+        storage.join(folder, file.path) for (folder, file), bad in zip(listed, found, strict=True) if not bad
+    }
+    return list(filter(None, found))
+
+
 def verify(target: Target, against: str | None) -> Verification:
-    problems, is_compared = _damage_in_items(target), False
-    for output, manifest in target.manifests.items():
-        for folder, files in [(output.folder, manifest.outputs), *manifest.borrowed.items()]:
-            problems += filter(None, (file.problem(folder) for file in files))
+    differences, is_compared = _differences_from_manifests(target), False
+    problems = _damage_in_items(target) + differences
     kinds = {kind: items for kind, items in target.items.items() if items}
     if against and not problems:
         if not kinds:

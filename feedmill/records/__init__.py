@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from feedmill.records.feature_map import FeatureMap
+    from feedmill.records.transform import Transform
 
 
 def load_dataset(output: str, split: str = "train") -> Any:
@@ -18,3 +19,10 @@ def load_feature_map(path: str) -> "FeatureMap":
     from feedmill.records.feature_map import FeatureMap, locate
 
     return FeatureMap.read(locate(path))
+
+
+def load_transform(output: str) -> "Transform":
+    """For serving: a callable from a table of raw cells to the features that the output's records have for them."""
+    from feedmill.records.transform import Transform
+
+    return Transform(output)

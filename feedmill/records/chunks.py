@@ -36,13 +36,15 @@ class ChunkSummary(Model):
     ranges: dict[str, tuple[float, float]]
     """The least and greatest value that is present, for each column with buckets."""
     large: dict[str, list[float]]
+    longest: dict[str, int]
+    """The most bytes in a cell, for each column of text."""
     figures: dict[str, Figures]
 
 
 def pack_arrays(arrays: list[Array]) -> bytes:
     """A line with their types and shapes, then their bytes, each padded to whole words. `np.load` is far slower."""
     header = json.dumps([(array.dtype.str, array.shape) for array in arrays]).encode() + b"\n"
-    parts = [np.frombuffer(header, np.uint8), *(array.ravel() for array in arrays)]
+    parts = [np.frombuffer(header, np.uint8), *(array.ravel().view(np.uint8) for array in arrays)]
     return b"".join(piece for part in parts for piece in (part.data, bytes(-part.nbytes % WORD_BYTES)))
 
 

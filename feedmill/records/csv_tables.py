@@ -48,22 +48,27 @@ def _columns_without_header(rows: list[list[str]], recipe: Recipe, lacking: list
     return next(fitting, list(recipe.columns))
 
 
+def _unclear(uri: str, rows: list[list[str]], label: str) -> InputError:
+    return InputError(
+        f'{uri} has {len(rows[0])} columns, and it is unclear whether the one that it lacks is "{label}". '
+        "Give the file a header line."
+    )
+
+
 def _refuse_a_shifted_label(uri: str, rows: list[list[str]], recipe: Recipe) -> None:
     """Rows that are too narrow may lack another column, and then have the label at its place or one before."""
     for at, (name, column) in enumerate(recipe.columns.items()):
         for place in {at - 1, at}.intersection(range(len(rows[0]))) if column.role == "label" else ():
             if {row[place] for row in rows} <= set(column.values or ("0", "1", "-1")):
-                raise InputError(
-                    f'{uri} has {len(rows[0])} columns, and it is unclear whether the one that it lacks is "{name}". '
-                    "Give the file a header line."
-                )
+                raise _unclear(uri, rows, name)
 
 
 def csv_layout(uri: str, recipe: Recipe, may_lack_labels: bool) -> dict[str, Any]:
     dialect, rows = first_rows(uri, recipe.columns, recipe.delimiter)
     named = set(map(str.casefold, recipe.columns)).intersection(map(str.casefold, rows[0]))
     partition, labels = set(partition_of(uri, recipe)), set(recipe.having("label") if may_lack_labels else ())
-    needed = [name for name in recipe.used if name not in partition and name not in labels] or list(recipe.used)
+    absent = partition | labels | recipe.optional
+    needed = [name for name in recipe.used if name not in absent] or list(recipe.used)
     cells = [cell for cell in rows[0] if cell or dialect.delimiter != " "]
     has_header = 2 * len(named) >= len(needed) if recipe.header is None else recipe.header
     if len(recipe.used) > 1 and len(named) < len(needed):
@@ -71,7 +76,10 @@ def csv_layout(uri: str, recipe: Recipe, may_lack_labels: bool) -> dict[str, Any
     if has_header and cells:
         width, positions = len(cells), find_columns(uri, cells, recipe, may_lack_labels)
     else:
-        stored = _columns_without_header(rows, recipe, [partition, labels, partition | labels])
+        lacking = [partition, labels, partition | labels]
+        stored = _columns_without_header(rows, recipe, lacking + [each | recipe.optional for each in (set(), *lacking)])
+        if labels and len(labels) == len(recipe.optional) and labels.difference(stored, partition):
+            raise _unclear(uri, rows, min(labels))
         if labels.difference(stored, partition):
             _refuse_a_shifted_label(uri, rows, recipe)
         width, positions = len(stored), {name: at for at, name in enumerate(stored) if name in recipe.used}

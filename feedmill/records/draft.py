@@ -11,8 +11,8 @@ from feedmill.core.errors import InputError
 from feedmill.core.reading.cutting import decompressed, is_parquet, open_parquet
 from feedmill.core.report.manifest import Result
 from feedmill.core.report.summaries import Summary
-from feedmill.records.cells import FLOAT32_IS_EXACT_TO, NUMBER
 from feedmill.records.csv_tables import first_rows
+from feedmill.records.numbers import FLOAT32_IS_EXACT_TO, NUMBER
 from feedmill.records.parquet_tables import as_text
 from feedmill.records.tables import folder_values
 
@@ -114,7 +114,7 @@ def _guess(name: str, cells: Cells, is_label: bool) -> tuple[str, str]:
         lists = [cell if isinstance(cell, list) else cell.split("|") for cell in present]
         values = {value for each in lists for value in each if value}
         if all(map(_is_number, values)) and not all(float(value).is_integer() for value in values):
-            return "ignored", "no role takes a vector of numbers"
+            return f"{{role: dense, length: {max(map(len, lists))}}}", "it seems to be a vector of numbers"
         return f"{{role: multi, length: {max(map(len, lists))}}}", "later rows may have more values"
     distinct = set(present)
     if is_label:
@@ -148,7 +148,7 @@ def draft_recipe(uri: str) -> str:
     labels = labels or at_ends[:1] or binary * (len(binary) == 1)
     lines = [
         "# A draft from the table's first rows. Check every role, and above all the label and its values.",
-        "# Roles: categorical, multi, dense, label, ignored.",
+        "# Roles: categorical, multi, dense, label, passthrough, ignored.",
         *([] if labels and not two_valued else ["# No column has a label's name. Choose the label yourself."]),
         *([f"# It could be any of these, with two values: {json.dumps(two_valued)}"] if two_valued else []),
         f"header: {_quote(has_header)}  # check this: a first line that is a header is no row",

@@ -45,6 +45,14 @@ def _choose(config: RecordsConfig, recipe: Recipe) -> dict[str, FeatureMap]:
     maps = {uri: _read_map(uri, recipe) for uri in dict.fromkeys([published_uri, own_uri]) if storage.stat(uri)}
     if len(maps) > 1 and not maps[own_uri].contains(maps[published_uri]):
         raise ConfigError(f"{published_uri} has ids that {own_uri} lacks. Choose another output.")
+    if (
+        not config.train
+        and config.feature_map
+        and storage.real(locate(config.feature_map)) == storage.real(published_uri)
+    ):
+        raise ConfigError(
+            f"Without train, this run would remove the records in {config.output}. Choose another output."
+        )
     if config.feature_map and (named_uri := locate(config.feature_map)) != own_uri:
         named, own = _read_map(named_uri, recipe), next(reversed(maps.values()), None)
         if storage.is_s3(named_uri) and storage.stat((owner := output_at(storage.parent(named_uri))).journal_uri):
@@ -54,7 +62,7 @@ def _choose(config: RecordsConfig, recipe: Recipe) -> dict[str, FeatureMap]:
         if own is None or named.contains(own):
             return {uri: each for uri, each in maps.items() if uri != named_uri} | {named_uri: named}
         # Extending the named map once more could renumber what the last run added to it.
-        if config.map_mode == "frozen" or not own.contains(named):
+        if config.is_frozen or not own.contains(named):
             raise ConfigError(
                 f"{own_uri} has ids that {config.feature_map} lacks, and they would be lost. Choose another output."
             )

@@ -1,4 +1,4 @@
-"""The feature map: the id of every value, in one embedding table for all columns.
+"""The feature map: the id of every value, in one range for all columns or in one for each table.
 
 It is one Parquet file, so that it can be replaced in one step. Its rows are `column`, `value` (null for the
 missing value), `id`, `count` and `is_hashed`. Its metadata has the layout, as JSON under `feedmill`.
@@ -18,80 +18,29 @@ import xxhash
 
 from feedmill.core import storage
 from feedmill.core.arrays import Array
-from feedmill.core.errors import InputError
+from feedmill.core.errors import ConfigError, InputError
 from feedmill.core.hashing import content_hasher
 from feedmill.core.publish.latest import follow_latest
-from feedmill.core.report.manifest import FORMAT_VERSION, parse_stored
+from feedmill.core.report.manifest import parse_stored
 from feedmill.core.settings import Model
-from feedmill.records.cells import MISSING, convert, tidy_integers
+from feedmill.records.cells import convert
 from feedmill.records.config import MAP_FILE
+from feedmill.records.layout import Layout, Slot
+from feedmill.records.numbers import filled
 from feedmill.records.parquet_tables import as_text
-from feedmill.records.recipe import LABEL, Column, Recipe
+from feedmill.records.texts import MISSING, tidy_integers
 
 ENTRIES = pa.schema({"value": pa.large_string(), "id": pa.int64(), "count": pa.int64(), "is_hashed": pa.bool_()})
 NO_ID = -1
-OF_RECIPE = ("features", "meanings", "decimal")
-
-
-class Slot(Model):
-    """A column's run of ids: those for unknown values, then one for padding, then its own values'."""
-
-    column: str
-    offset: int
-    size: int
-    unknown_ids: int = 0
-    padding_id: int | None = None
-    values: int = 0
-    """How many values have an id of their own, also those that `extend` put after the last slot."""
-    edges: list[float] | None = None
-    """A number's id is the offset plus the count of edges that it has reached."""
-    is_tolerant: bool = False
-    """Whether a number within rounding of an edge has reached it."""
-
-    @property
-    def first_value_id(self) -> int:
-        return self.offset + self.unknown_ids + (self.padding_id is not None)
-
-    def bucket_ids(self, numbers: Array) -> Array:
-        assert self.edges is not None
-        reach = numbers + (1e-8 + 1e-5 * np.abs(numbers)) if self.is_tolerant else numbers
-        return self.offset + np.searchsorted(self.edges, reach, side="right")
-
-
-class Layout(Model):
-    format_version: int = FORMAT_VERSION
-    id_rules: dict[str, Any]
-    slots: dict[str, Slot]
-    table_size: int
-    """The rows that the embedding table needs."""
-    overflow_ids: tuple[int, int] | None = None
-    """The range that values past `max_ids` are hashed to, if their column has no buckets of its own."""
-    features: dict[str, list[str]] = {}
-    """The columns of each feature, in the order in which records hold them."""
-    meanings: dict[str, dict[str, Any]] = {}
-    """The options with which each column was last read. One that is left out for a while keeps its place here."""
-    decimal: str = "."
-
-    def following(self, recipe: Recipe) -> Self:
-        """The columns that it knows keep their order, and new ones come last."""
-        features, meanings = {}, recipe.meanings
-        for feature, names in recipe.features.items():
-            known = [*((recipe.labels or []) if feature == LABEL else self.meanings), *self.features.get(feature, [])]
-            features[feature] = sorted(names, key=(known + names).index)
-        in_order = {name: meanings[name] for names in features.values() for name in names}
-        changes = {"features": features, "meanings": self.meanings | in_order, "decimal": recipe.decimal}
-        return self.model_copy(update=changes)
-
-    def column(self, name: str) -> Column:
-        rules = {key: value for key, value in self.id_rules[name].items() if key != "unknown_ids"}
-        return Column.model_construct(**self.meanings.get(name, rules))
 
 
 class Stamp(Model):
     """Identifies a version of a map. Entries are only appended, so a later version can prove that it holds this."""
 
     entries: dict[str, int]
-    """How many each column has."""
+    """How many each table has."""
+    promises: list[str] = []
+    """The names of the layout's."""
     digest: str
     sha256: str = ""
     """Of its file, by which a user can find it."""
@@ -127,69 +76,90 @@ def _by_column(table: Any, columns: list[str]) -> dict[str, Any]:
     return {column: rows.slice(start, end - start) for column, (start, end) in zip(columns, spans, strict=True)}
 
 
+def _describe_reserved(slot: Slot, number: int) -> str | None:
+    if number == slot.padding_id:
+        return "padding"
+    if any(first <= number < first + count for first, count in slot.unknown_ranges):
+        return "unknown"
+    if not 0 <= (local := number - slot.offset) < slot.size:
+        return None
+    if slot.edges is None:
+        return "unused"
+    low, high = [-np.inf, *slot.edges, np.inf][local : local + 2]
+    return f"from {low:g} to {high:g}"
+
+
 @dataclass(frozen=True)
 class FeatureMap:
     layout: Layout
     entries: dict[str, Any]
-    """For each categorical column, an Arrow table of `ENTRIES` in the order in which ids were given."""
+    """For each table of values, an Arrow table of `ENTRIES` in the order in which ids were given."""
 
-    def places_of(self, column: str, keys: Any) -> Array:
-        """In the column's entries, or NO_ID. A column that has since got `key: integer` may list 101 as `101.0`."""
-        known, layout = self.entries[column]["value"].combine_chunks(), self.layout
-        is_switched = layout.column(column).key != layout.id_rules[column].get("key", "text")
-        return places_in(keys, tidy_integers(known.cast(pa.string())).cast(known.type) if is_switched else known)
+    def keys_of(self, table: str) -> Any:
+        """Its values, as cells are compared with them."""
+        known = self.entries[table]["value"].combine_chunks()
+        return (
+            tidy_integers(known.cast(pa.string())).cast(known.type) if table in self.layout.read_as_integers else known
+        )
 
-    def look_up(self, column: str, keys: Any) -> tuple[Array, Array]:
+    def places_of(self, table: str, keys: Any) -> Array:
+        """In the table's entries, or NO_ID."""
+        return places_in(keys, self.keys_of(table))
+
+    def look_up(self, table: str, keys: Any) -> tuple[Array, Array]:
         """Each key's id, or NO_ID if there is none for it; and whether that id is the key's own."""
-        slot, entries = self.layout.slots[column], self.entries[column]
-        places = self.places_of(column, keys)
-        ids, is_unknown = np.append(entries["id"], NO_ID)[places], places == NO_ID
-        if slot.unknown_ids and is_unknown.any():
-            ids[is_unknown] = hash_into(keys.filter(is_unknown), slot.offset, slot.unknown_ids, column)
-        return ids, ~np.append(entries["is_hashed"], True)[places]
+        entries, places = self.entries[table], self.places_of(table, keys)
+        ids, is_own = np.full(len(keys), NO_ID), places != NO_ID
+        found, is_unknown = pa.array(places[is_own]), ~is_own
+        ids[is_own], is_own[~is_unknown] = entries["id"].take(found), ~np.asarray(entries["is_hashed"].take(found))
+        first, count = self.layout.slots[table].unknown_ranges[-1]
+        if count and is_unknown.any():
+            ids[is_unknown] = hash_into(keys.filter(is_unknown), first, count, table)
+        return ids, is_own
 
     def id_of(self, column: str, value: str | float | None) -> int | None:
         """The id that records have for a raw cell, or for one value of a multi column's. None if they have none."""
-        slot, rules = self.layout.slots[column], self.layout.column(column)
+        slot, rules = self.layout.slots[table := self.layout.table_of(column)], self.layout.column(column)
         single = rules.model_copy(update={"role": "categorical"}) if rules.is_category else rules
         cells = as_text(pa.array([str(value) if type(value) is int else value]))
         cell = convert(cells, single, rules.missing, self.layout.decimal if isinstance(value, str) else ".")
         if cell.problems:
             return None
         if not rules.is_category:
-            return int(slot.bucket_ids(cell.values)[0])
+            return int(slot.bucket_ids(filled(cell.values, rules))[0])
         if rules.role == "multi" and cell.find_empty()[0]:
             return slot.padding_id
-        (number,), _ = self.look_up(column, cell.keys.cast(pa.large_string()))
+        (number,), _ = self.look_up(table, cell.keys.cast(pa.large_string()))
         return None if number == NO_ID else int(number)
 
-    def value_of(self, number: int | str) -> tuple[str, str | None]:
-        """The column and the value of an id, as the map lists it. What is no value is described in angle brackets."""
-        number = int(number)
-        for column, entries in self.entries.items():
-            found = entries.filter((pc.field("id") == number) & ~pc.field("is_hashed"))
+    def value_of(self, number: int | str, column: str | None = None) -> tuple[str, str | None]:
+        """The table and the value of an id, as the map lists it. What is no value is described in angle brackets.
+
+        With `layout: columns`, each table has its own ids, so name the `column` or its table.
+        """
+        layout, number = self.layout, int(number)
+        if layout.kind == "columns" and column is None:
+            raise ConfigError("With layout: columns, each table has its own ids. Give value_of the column too.")
+        slots = [layout.slots[layout.table_of(column)]] if column else list(layout.slots.values())
+        for table in (slot.column for slot in slots if slot.edges is None):
+            found = self.entries[table].filter((pc.field("id") == number) & ~pc.field("is_hashed"))
             if found.num_rows:
-                return column, found["value"][0].as_py() or None
-        for slot in self.layout.slots.values():
-            if 0 <= (local := number - slot.offset) < slot.size:
-                if slot.edges is not None:
-                    low, high = [-np.inf, *slot.edges, np.inf][local : local + 2]
-                    return slot.column, f"<from {low:g} to {high:g}>"
-                what = "unknown" if local < slot.unknown_ids else "padding" if number == slot.padding_id else "unused"
+                return table, found["value"][0].as_py() or None
+        for slot in slots:
+            if what := _describe_reserved(slot, number):
                 return slot.column, f"<{what}>"
-        if self.layout.overflow_ids and number in range(*self.layout.overflow_ids):
+        if number in range(*layout.extent(layout.table_of(column or "")).overflow_ids or (0, 0)):
             return "", "<past max_ids>"
         raise KeyError(number)
 
-    def stamp(self, sizes: dict[str, int] | None = None) -> Stamp:
-        """Of the map as it is, or as it was when its columns had these many entries."""
-        sizes = {column: len(entries) for column, entries in self.entries.items()} if sizes is None else sizes
-        growing: Any = dict.fromkeys(["table_size", "overflow_ids", "format_version", *OF_RECIPE], True)
-        growing["slots"] = {"__all__": {"values"}}
-        hasher = content_hasher()
-        hasher.update(json.dumps(self.layout.model_dump(exclude=growing), sort_keys=True).encode())
-        for column, entries in sorted(self.entries.items()):
-            for batch in entries.slice(0, sizes.get(column, 0)).combine_chunks().to_batches():
+    def stamp(self, earlier: Stamp | None = None) -> Stamp:
+        """Of the map as it is, or of as much of it as an earlier stamp covers."""
+        promises, hasher = self.layout.promises(), content_hasher()
+        sizes = earlier.entries if earlier else {table: len(entries) for table, entries in self.entries.items()}
+        names = earlier.promises if earlier else sorted(promises)
+        hasher.update(json.dumps(list(map(promises.get, names)), sort_keys=True).encode())
+        for table, entries in sorted(self.entries.items()):
+            for batch in entries.slice(0, sizes.get(table, 0)).combine_chunks().to_batches():
                 _, offsets, text = (values := batch["value"]).buffers()
                 ends = np.frombuffer(offsets, np.int64)[values.offset :][: len(values) + 1]
                 for part in (
@@ -198,11 +168,11 @@ class FeatureMap:
                     memoryview(text or b"")[ends[0] : ends[-1]],
                 ):
                     hasher.update(part)
-        return Stamp(entries=sizes, digest=hasher.hexdigest())
+        return Stamp(entries=sizes, promises=names, digest=hasher.hexdigest())
 
     def has_grown_from(self, stamp: Stamp) -> bool:
         """Whether every id of the map with that stamp means the same here."""
-        return self.stamp(stamp.entries).digest == stamp.digest
+        return self.stamp(stamp).digest == stamp.digest
 
     def contains(self, other: Self) -> bool:
         return self.has_grown_from(other.stamp())

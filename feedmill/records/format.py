@@ -7,8 +7,18 @@ from feedmill.core.errors import InputError
 from feedmill.core.examining import FileFormat, Target
 from feedmill.core.publish.outputs import Output
 from feedmill.core.reading.listing import glob
-from feedmill.records.config import SPLITS, SUFFIX, output_at
+from feedmill.records.config import OUTPUT_NAME, SPLITS, SUFFIX, output_at
 from feedmill.records.reading import RecordsInspection, inspect_records, records_problem
+
+
+def _listed_records(target: Target) -> dict[str, int]:
+    """The manifests' counts, for the files that still have their size."""
+    counts, sizes = dict[str, int](), dict[str, int]()
+    for output, manifest in target.manifests.items():
+        if manifest.job == OUTPUT_NAME:
+            counts |= {output.uri(file["path"]): file["records"] for file in getattr(manifest, "files", ())}
+            sizes |= {output.uri(file.path): file.size_bytes for file in manifest.outputs}
+    return {uri: counts[uri] for uri, file in storage.stat_many(counts).items() if file.size_bytes == sizes[uri]}
 
 
 class RecordFiles(FileFormat):
@@ -36,12 +46,15 @@ class RecordFiles(FileFormat):
             yield f"{uri} is not in the manifest, yet a trainer would read it."
 
     def problems(self, items: list[str], target: Target) -> list[str]:
-        return [*self._strangers(items, target), *filter(None, map(records_problem, items))]
+        """A file with its manifest's hash is as it was written, so only the others are read record by record."""
+        unproven = [uri for uri in items if uri not in target.intact]
+        return [*self._strangers(items, target), *filter(None, map(records_problem, unproven))]
 
     def inspect(self, items: list[str], target: Target, samples: int) -> tuple[list[RecordsInspection], list[str]]:
         """A folder's files are alike, so only its first one shows samples."""
         for problem in self._strangers(items, target):
             raise InputError(problem)
         firsts = {storage.parent(uri): uri for uri in reversed(items)}.values()
-        found = [inspect_records(uri, samples * (uri in firsts)) for uri in items]
+        listed = _listed_records(target)
+        found = [inspect_records(uri, samples * (uri in firsts), listed.get(uri)) for uri in items]
         return found, [line for file in found for line in file.lines()]

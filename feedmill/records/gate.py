@@ -1,6 +1,5 @@
 """Stopping new files that are plainly broken, before the map grows and anything is published."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,101 +8,111 @@ import pyarrow.compute as pc
 from feedmill.core import storage
 from feedmill.core.errors import ExitStatus, InputError
 from feedmill.core.hashing import key_of
-from feedmill.core.report.summaries import name_some
+from feedmill.core.report.summaries import name_some, shorten
 from feedmill.core.settings import Model
 from feedmill.core.storage.checked_json import read_checked, write_checked
-from feedmill.records.cells import MISSING
 from feedmill.records.chunks import StoredChunk
 from feedmill.records.config import RecordsConfig, output_at
+from feedmill.records.counting import Counted
 from feedmill.records.feature_map import NO_ID, FeatureMap, locate
-from feedmill.records.figures import Figures
-from feedmill.records.numbering import count_values
-from feedmill.records.recipe import Recipe
-
-LEAST_ROWS, MOSTLY, ALMOST_NONE, BY_CHANCE, MOST_SCALING = 20, 0.5, 0.05, 1e-5, 10
+from feedmill.records.figures import TOP_VALUES, Figures
+from feedmill.records.shifts import LEAST_ROWS, Shift, breakage, rank_shifts
+from feedmill.records.texts import MISSING
 
 
 class BrokenDataError(InputError):
     exit_status = ExitStatus.CHECK_FAILED
 
 
+@dataclass(frozen=True)
+class TrainingFile:
+    uri: str
+    content: str
+    """Its hash."""
+    chunks: list[StoredChunk]
+
+    @property
+    def marks(self) -> tuple[str, str]:
+        """Short hashes of its path and its content."""
+        return key_of(self.uri)[:16], self.content[:16]
+
+
 class Baseline(Model):
     paths: set[str] = set()
     contents: set[str] = set()
-    """Hashes of the training files that have passed."""
+    """The marks of the training files that have passed."""
     figures: dict[str, Figures] = {}
     """Of the new files of the last run that had enough rows."""
+    shifts: list[Shift] = []
+    """Of the last new files."""
 
 
 def _uri(folder: str) -> str:
     return storage.join(output_at(folder).control_folder, "figures.json")
 
 
-def _breakage(old: Figures, new: Figures) -> Iterator[str]:
-    if old.filled > MOSTLY * old.rows and new.filled <= ALMOST_NONE * new.rows:
-        yield f"is filled in {new.filled / new.rows:.0%} of rows, down from {old.filled / old.rows:.0%}"
-    if len(new.labels) == 1 and len(old.labels) > 1:
-        (value,) = new.labels
-        # If both sides are alike, the chance that all the other values fell on the old side.
-        others = old.rows - old.labels.get(value, 0)
-        taken = np.arange(min(others, 10**6))
-        if np.prod((old.rows - taken) / (old.rows + new.rows - taken)) < BY_CHANCE:
-            yield f"is always {value}, but used to vary"
-    is_comparable = old.distinct > 1 and new.filled >= LEAST_ROWS and new.known_share is not None
-    if is_comparable and (old.known_share or 0) > MOSTLY and (new.known_share or 0) <= ALMOST_NONE:
-        yield f"has known values in {new.known_share:.0%} of its cells, down from {old.known_share:.0%}"
-    have_scales = min(old.distinct, new.distinct) > 2 and min(old.nonzero, new.nonzero) >= LEAST_ROWS
-    if have_scales and not 1 / MOST_SCALING <= new.scale / old.scale <= MOST_SCALING:
-        yield f"is typically {new.scale:.3g}, but used to be {old.scale:.3g}"
+def _stored(config: RecordsConfig) -> Baseline:
+    named = config.feature_map and storage.parent(locate(config.feature_map))
+    folders = filter(None, [config.map_history, config.target.folder, named])
+    return next(filter(None, (read_checked(_uri(folder), Baseline) for folder in folders)), Baseline())
 
 
-def _known_shares(chunks: list[StoredChunk], recipe: Recipe, feature_map: FeatureMap) -> Iterator[tuple[str, float]]:
-    for name, counted in count_values(chunks, recipe).items():
-        filled = counted.keep(np.asarray(pc.not_equal(counted.keys, MISSING)))
-        if len(filled.keys):
-            yield name, float(np.average(feature_map.places_of(name, filled.keys) != NO_ID, weights=filled.counts))
+def keep_baseline(config: RecordsConfig, baseline: Baseline) -> None:
+    for uri in map(_uri, filter(None, [config.map_history, config.target.folder])):
+        if read_checked(uri, Baseline) != baseline:
+            write_checked(uri, baseline)
 
 
-@dataclass(frozen=True)
+def _with_values(figures: Figures, counted: Counted, table: str, earlier: FeatureMap | None) -> Figures:
+    counts = np.where(pc.equal(counted.keys, MISSING), 0, counted.counts)
+    if not (total := counts.sum()):
+        return figures
+    least = max(np.partition(counts, -min(TOP_VALUES, len(counts)))[-min(TOP_VALUES, len(counts))], 1)
+    frequent = np.flatnonzero(counts >= least)
+    top = frequent[np.argsort(-counts[frequent], kind="stable")[:TOP_VALUES]]
+    shares = {shorten(counted.keys[at].as_py()): float(counts[at] / total) for at in top}
+    if not earlier or table not in earlier.entries:
+        return figures.model_copy(update={"top_shares": shares})
+    known = counts[earlier.places_of(table, counted.keys) != NO_ID].sum() / total
+    return figures.model_copy(update={"top_shares": shares, "known_share": float(known)})
+
+
 class Gate:
-    config: RecordsConfig
-    recipe: Recipe
-    files: list[tuple[str, str, list[StoredChunk]]]
-    """Each training file's path, the hash of its content, and its chunks."""
+    def __init__(self, config: RecordsConfig, files: list[TrainingFile], earlier: FeatureMap | None) -> None:
+        self._config, self._earlier = config, earlier
+        self._last = _stored(config) if earlier and config.train else Baseline()
+        self._files, self._new = files, [file for file in files if file.marks[1] not in self._last.contents]
+        self.new_chunks = [chunk for file in self._new for chunk in file.chunks]
 
-    def _stored(self) -> Baseline:
-        config = self.config
-        named = config.feature_map and storage.parent(locate(config.feature_map))
-        folders = filter(None, [config.map_history, config.target.folder, named])
-        return next(filter(None, (read_checked(_uri(folder), Baseline) for folder in folders)), Baseline())
+    def _measure(self, counted: dict[str, Counted], tables: dict[str, str]) -> dict[str, Figures]:
+        summaries = [chunk.summary.figures for chunk in self.new_chunks]
+        figures = {name: Figures.total([each[name] for each in summaries]) for name in summaries[0]}
+        return figures | {
+            name: _with_values(figures[name], counted[name], tables[name], self._earlier) for name in counted
+        }
 
-    def check(self, earlier: FeatureMap | None) -> Baseline:
-        """The baseline for the next run."""
-        last = self._stored() if earlier else Baseline()
-        new = [(uri, chunks) for uri, content, chunks in self.files if content[:16] not in last.contents]
-        chunks = [chunk for _, own in new for chunk in own]
-        figures = {name: sum((each.summary.figures[name] for each in chunks), Figures()) for name in self.recipe.used}
-        if sum(chunk.summary.rows for chunk in chunks) < LEAST_ROWS:
-            figures = last.figures
-        elif earlier and last.figures:
-            for name, share in _known_shares(chunks, self.recipe, earlier):
-                figures[name] = figures[name].model_copy(update={"known_share": share})
-            self._refuse_breakage(last.figures, figures, [uri for uri, _ in new])
-            if any(key_of(uri)[:16] in last.paths for uri, _ in new):  # a corrected file knows even its own dates
-                shares = {name: last.figures.get(name, Figures()).known_share for name in figures}
-                figures = {
-                    name: each.model_copy(update={"known_share": shares[name]}) for name, each in figures.items()
-                }
-        paths = last.paths | {key_of(uri)[:16] for uri, _, _ in self.files}
-        return Baseline(paths=paths, contents=last.contents | {each[1][:16] for each in self.files}, figures=figures)
+    def _refuse(self, figures: dict[str, Figures], shifts: list[Shift]) -> None:
+        old, config = self._last.figures, self._config
+        found = {
+            shift.column: f"has shifted by {shift.size:.2g}, past max_shift ({shift.description})"
+            for shift in shifts
+            if shift.size > config.limit_for(shift.column)
+        }
+        found |= {name: how for name in figures if name in old for how in breakage(old[name], figures[name])}
+        if texts := [f'column "{name}" {how}' for name, how in found.items() if name not in config.accept_drift]:
+            files = name_some([file.uri for file in self._new], 3)
+            raise BrokenDataError(f"{files}: {name_some(texts, 5)}. Correct that, or name the column in accept_drift.")
 
-    def _refuse_breakage(self, old: dict[str, Figures], new: dict[str, Figures], uris: list[str]) -> None:
-        compared = [name for name in new if name in old and name not in self.config.accept_drift]
-        if broken := {name: how for name in compared for how in _breakage(old[name], new[name])}:
-            found = name_some([f'column "{name}" {how}' for name, how in broken.items()], 5)
-            raise BrokenDataError(f"{name_some(uris, 3)}: {found}. Correct that, or name the column in accept_drift.")
-
-    def keep(self, baseline: Baseline) -> None:
-        for uri in map(_uri, filter(None, [self.config.map_history, self.config.target.folder])):
-            if read_checked(uri, Baseline) != baseline:
-                write_checked(uri, baseline)
+    def check(self, counted: dict[str, Counted], tables: dict[str, str]) -> Baseline:
+        """The baseline for the next run. `counted` is of the new chunks, and `tables` has each column's table."""
+        last = self._last
+        figures, shifts = last.figures, [] if self._new else last.shifts
+        if sum(chunk.summary.rows for chunk in self.new_chunks) >= LEAST_ROWS:
+            figures = self._measure(counted, tables)
+            if any(file.marks[0] in last.paths for file in self._new):  # a corrected file knows even its own dates
+                kept = {name: last.figures.get(name, Figures()).known_share for name in figures}
+                self._refuse(figures, [])
+                figures = {name: each.model_copy(update={"known_share": kept[name]}) for name, each in figures.items()}
+            self._refuse(figures, shifts := rank_shifts(last.figures, figures))
+        paths, contents = ({file.marks[place] for file in self._files} for place in (0, 1))
+        return Baseline(paths=last.paths | paths, contents=last.contents | contents, figures=figures, shifts=shifts)

@@ -22,7 +22,8 @@ class Records(Job[RecordsConfig]):
 
     def night_keys(self, values: dict[str, Any], name: str, folder: str, shared_folder: str) -> dict[str, str]:
         """A job that is frozen on another's map gives out no id, and so has no history."""
-        is_borrowing = values.get("map_mode") == "frozen" and values.get("feature_map")
+        is_frozen = values.get("map_mode") == "frozen" or not (values.get("train") or values.get("train_data_path"))
+        is_borrowing = is_frozen and values.get("feature_map")
         return {"output": folder} | ({} if is_borrowing else {"map_history": shared_folder})
 
     def ids_given(self, config: RecordsConfig, report: Any) -> int:

@@ -7,7 +7,6 @@ from feedmill.core.errors import InputError, NotReadyError, import_extra
 from feedmill.core.publish.latest import follow_latest
 from feedmill.records.config import output_at
 from feedmill.records.reading import read_payloads
-from feedmill.records.recipe import LABEL
 from feedmill.records.report import RecordsReport
 
 ROWS_PARSED_AT_ONCE = 1024
@@ -21,6 +20,8 @@ def load(folder: str, split: str) -> Any:
     if (manifest := output.read_manifest()) is None:
         raise InputError(f"{output.folder} holds no output of feedmill records. Check the path.")
     report = RecordsReport.model_validate(manifest.model_dump())
+    if report.output_format != "tfrecord":
+        raise InputError(f"{output.folder} holds Parquet, and load_dataset reads TFRecords. Read it with pyarrow.")
     sizes = {output.uri(file.path): file.size_bytes for file in report.outputs if file.path.startswith(f"{split}/")}
     if not sizes:
         raise InputError(f"{output.folder} has no split {split}.")
@@ -41,12 +42,12 @@ def load(folder: str, split: str) -> Any:
     shapes = {
         name: tf.io.FixedLenFeature([report.rows_per_record, feature.width], feature.dtype)
         for name, feature in report.features.items()
-        if (split, name) != ("test", LABEL) or report.has_test_labels
+        if split != "test" or report.has_test_labels or not feature.is_label
     }
 
     def parse(batch: Any) -> dict[str, Any]:
         parsed = tf.io.parse_example(batch, shapes)
-        return {name: tf.reshape(values, [-1, report.features[name].width]) for name, values in parsed.items()}
+        return {name: tf.reshape(values, [-1, *report.features[name].shape]) for name, values in parsed.items()}
 
     rows = records.batch(max(1, ROWS_PARSED_AT_ONCE // report.rows_per_record)).map(parse).unbatch()
     count = sum(file.rows for file in report.files if output.uri(file.path) in sizes)

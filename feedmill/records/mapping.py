@@ -5,6 +5,7 @@ one of its own ids has changed.
 """
 
 import hashlib
+import operator
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,18 +16,19 @@ import pyarrow as pa
 
 from feedmill.core import progress, storage
 from feedmill.core.arrays import Array
-from feedmill.core.errors import InputError
+from feedmill.core.errors import ConfigError, InputError
 from feedmill.core.hashing import content_hasher, hash_blocks
 from feedmill.core.publish.outputs import HIDDEN_FOLDER
 from feedmill.core.storage import locks
 from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.core.work.units import Unit, complete
-from feedmill.records import numbering
+from feedmill.records import counting, numbering
 from feedmill.records.chunks import StoredChunk, pack_arrays
-from feedmill.records.config import MAP_FILE
+from feedmill.records.config import MAP_FILE, RecordsConfig
 from feedmill.records.earlier_maps import earlier_map, keep_stamp, refuse_renumbering
-from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, Stamp
-from feedmill.records.gate import Gate
+from feedmill.records.feature_map import NO_ID, FeatureMap, Stamp
+from feedmill.records.gate import Baseline, Gate, TrainingFile, keep_baseline
+from feedmill.records.layout import Layout
 from feedmill.records.recipe import Recipe
 from feedmill.records.slips import refuse_twins
 
@@ -43,9 +45,10 @@ class Mapping:
     ids: list[Receipt]
     """For each chunk."""
     new_ids: dict[str, int]
-    """By column."""
+    """By table."""
     cells_without_own_id: dict[str, int]
     """By column: the cells that went to an unknown id or a hash bucket."""
+    baseline: Baseline
     is_unchanged: bool
     warnings: list[str]
 
@@ -86,20 +89,31 @@ def _no_id(chunk: StoredChunk, recipe: Recipe, name: str, keys: Any, ids: Array)
     )
 
 
+@dataclass(frozen=True)
+class Scanned:
+    """All that the scan has found."""
+
+    config: RecordsConfig
+    recipe: Recipe
+    training_files: list[TrainingFile]
+    chunks: list[StoredChunk]
+    """Of all splits, in their order."""
+
+
 def _look_up(
-    feature_map: FeatureMap, old: FeatureMap | None, gate: Gate, chunks: list[StoredChunk], unowned: Counter[str]
+    feature_map: FeatureMap, old: FeatureMap | None, scanned: Scanned, unowned: Counter[str]
 ) -> Iterator[list[Array]]:
     """For each chunk and column, the ids of its keys. Each look-up hashes the whole map, so it serves many chunks."""
-    recipe = gate.recipe
-    least_keys = max(sum(map(len, feature_map.entries.values())) // 2, numbering.LEAST_KEYS_AT_ONCE)
+    recipe, chunks = scanned.recipe, scanned.chunks
+    least_keys = max(sum(map(len, feature_map.entries.values())) // 2, counting.LEAST_KEYS_AT_ONCE)
     for batch in _in_batches(chunks, least_keys):
         by_chunk: list[list[Array]] = [[] for _ in batch]
-        for place, name in enumerate(recipe.categories):
-            tables = [key_tables[place] for _, key_tables in batch]
-            ids, is_own = feature_map.look_up(name, keys := pa.concat_arrays([table["key"] for table in tables]))
-            if recipe.columns[name].key == "text" and name not in gate.config.accept_drift:
+        for place, (name, column) in enumerate(recipe.categories.items()):
+            tables, table = [key_tables[place] for _, key_tables in batch], column.table or name
+            ids, is_own = feature_map.look_up(table, keys := pa.concat_arrays([each["key"] for each in tables]))
+            if column.key == "text" and set(recipe.members[table]).isdisjoint(scanned.config.accept_drift):
                 refuse_twins(name, keys, feature_map, old)
-            unowned[name] += int(np.concatenate([table["count"] for table in tables])[~is_own].sum())
+            unowned[name] += int(np.concatenate([each["count"] for each in tables])[~is_own].sum())
             for at, part in enumerate(np.split(ids, np.cumsum(list(map(len, tables)))[:-1])):
                 if (part == NO_ID).any():
                     raise _no_id(batch[at][0], recipe, name, tables[at]["key"], part)
@@ -107,41 +121,57 @@ def _look_up(
         yield from by_chunk
 
 
-def _build_mapping(gate: Gate, train: list[StoredChunk], test: list[StoredChunk], stage: Stage) -> Mapping:
-    config, recipe = gate.config, gate.recipe
-    old, fitted = earlier_map(config, recipe), train + test if recipe.fit_on == "all" else train
-    mode: Mode = "fit" if old is None else "frozen" if config.map_mode == "frozen" else "extend"
-    baseline = gate.check(old)
+def _check_and_number(scanned: Scanned, old: FeatureMap | None) -> tuple[FeatureMap, Baseline]:
+    config, recipe = scanned.config, scanned.recipe
+    if old and config.is_frozen and (lacking := old.layout.lacking(recipe)):
+        raise ConfigError(f'The map is frozen, and lacks what column "{lacking[0]}" now needs. Extend it first.')
+    gate = Gate(config, scanned.training_files, old)
+    counted = counting.count_values(new := gate.new_chunks, recipe)
+    baseline = gate.check(counted, {name: column.table or name for name, column in recipe.categories.items()})
+    if old and config.is_frozen:
+        return old, baseline
+    fitted = (
+        scanned.chunks if recipe.fit_on == "all" else [each for file in scanned.training_files for each in file.chunks]
+    )
+    if not all(map(operator.is_, new, fitted)):
+        new, counted = [], {}
+    counted = counting.count_values(fitted[len(new) :], recipe, counted)
+    feature_map = numbering.extend(old, recipe, counted, fitted, config.max_ids)
     if old is None:
-        feature_map = numbering.fit(recipe, numbering.count_values(fitted, recipe), fitted, config.max_ids)
         refuse_renumbering(config, feature_map)
-    elif mode == "extend":
-        feature_map = numbering.extend(old, recipe, numbering.count_values(fitted, recipe), config.max_ids)
-    else:
-        feature_map = old
-    slots = feature_map.layout.slots.items()
-    new_ids = {slot.column: slot.values - (old.layout.slots[name].values if old else 0) for name, slot in slots}
+    return feature_map, baseline
+
+
+def _build_mapping(scanned: Scanned, stage: Stage) -> Mapping:
+    config = scanned.config
+    old = earlier_map(config, scanned.recipe)
+    mode: Mode = "fit" if old is None else "frozen" if config.is_frozen else "extend"
+    feature_map, baseline = _check_and_number(scanned, old)
+    earlier = {table: slot.values for table, slot in old.layout.slots.items()} if old else {}
+    new_ids = {table: slot.values - earlier.get(table, 0) for table, slot in feature_map.layout.slots.items()}
     late = sum(int(np.sum(entries["is_hashed"])) for entries in feature_map.entries.values() if len(entries))
     warnings = [f"{late:,} values came after max_ids was reached, and share hashed ids."] if late else []
     if mode == "fit" and storage.stat(config.target.uri(MAP_FILE)):
         warnings.append("The earlier feature map is replaced, so embeddings trained with it may no longer fit the ids.")
     unowned: Counter[str] = Counter()
-    by_chunk = _look_up(feature_map, old, gate, train + test, unowned)
+    by_chunk = _look_up(feature_map, old, scanned, unowned)
     ids = [complete(_Stored(stage, pack_arrays(arrays))).receipt for arrays in by_chunk]
     map_receipt = complete(_Stored(stage, data := feature_map.to_bytes())).receipt
     stamp = feature_map.stamp().model_copy(update={"sha256": hashlib.sha256(data).hexdigest()})
-    gate.keep(baseline)
+    keep_baseline(config, baseline)
     is_unchanged = old is not None and old.layout == feature_map.layout
-    return Mapping(mode, feature_map.layout, stamp, map_receipt, ids, new_ids, dict(+unowned), is_unchanged, warnings)
+    return Mapping(
+        mode, feature_map.layout, stamp, map_receipt, ids, new_ids, dict(+unowned), baseline, is_unchanged, warnings
+    )
 
 
-def build_mapping(gate: Gate, train: list[StoredChunk], test: list[StoredChunk], stage: Stage) -> Mapping:
+def build_mapping(scanned: Scanned, stage: Stage) -> Mapping:
     """A history's new head is stored before any record uses it, so that no crash lets two runs give out one id."""
-    if not (history := gate.config.map_history):
-        return _build_mapping(gate, train, test, stage)
+    if not (history := scanned.config.map_history):
+        return _build_mapping(scanned, stage)
     hidden = storage.join(history, HIDDEN_FOLDER)
     with locks.held(storage.join(hidden, "map-lock"), history, waits=True) as lock:
-        mapping = _build_mapping(gate, train, test, stage)
+        mapping = _build_mapping(scanned, stage)
         head, uri = stage.read_bytes(mapping.map_receipt, DATA_ROLE), storage.join(history, MAP_FILE)
         if head != storage.read_if_present(uri):
             lock.check()

@@ -11,19 +11,26 @@ from feedmill.core import progress
 from feedmill.core.errors import InputError
 from feedmill.core.reading.cutting import Subset, SubsetReader, cut_parquet, open_parquet
 from feedmill.core.storage import FileInfo
+from feedmill.records.columns import Column
 from feedmill.records.recipe import Recipe
 from feedmill.records.tables import Chunk, column_layout, find_columns
 
 PARQUET_CHUNK_ROWS = 2**16
 
 
-def as_text(array: Any) -> Any:
-    """A Parquet column as it would be written in a CSV file. Lists stay lists."""
+def _is_list(kind: Any) -> bool:
+    return hasattr(kind, "value_type") and not pa.types.is_dictionary(kind)
+
+
+def as_text(array: Any, keeps_numbers: bool = False) -> Any:
+    """A Parquet column as it would be written in a CSV file. Lists stay lists, and numbers may stay float64."""
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
-    if hasattr(array.type, "value_type"):
+    if _is_list(array.type):
         offsets = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0))).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, as_text(array.flatten()))
+        return pa.ListArray.from_arrays(offsets, as_text(array.flatten(), keeps_numbers))
+    if keeps_numbers and (pa.types.is_floating(array.type) or pa.types.is_integer(array.type)):
+        return pa.array(array.to_numpy(zero_copy_only=False).astype(np.float64), from_pandas=True)
     if not pa.types.is_floating(array.type):
         return array.cast(pa.string())
     # pandas turns a column of integers into floats on any day on which it has a null.
@@ -33,18 +40,23 @@ def as_text(array: Any) -> Any:
     return pc.if_else(is_whole, integers, pc.if_else(pc.is_nan(wide), None, wide).cast(pa.string()))
 
 
-def _column_as_text(array: Any, name: str, is_category: bool, uri: str) -> Any:
+def as_cells(array: Any, name: str, column: Column, source: str) -> Any:
+    """A typed column as `convert` takes it."""
+    if pa.types.is_nested(array.type) and not (_is_list(array.type) and column.length):
+        raise InputError(f'{source}: column "{name}" is {array.type}. Only a multi column or a vector may be a list.')
     try:
-        if is_category and pa.types.is_floating(array.type):
-            largest = 2.0 ** (np.finfo(array.type.to_pandas_dtype()).nmant + 1)
-            if (pc.max(pc.abs(array.cast(pa.float64()))).as_py() or 0) > largest:
+        values = array.flatten() if _is_list(array.type) else array
+        holds_ids = column.is_category or (column.role == "passthrough" and column.type != "float32")
+        if holds_ids and pa.types.is_floating(values.type):
+            largest = 2.0 ** (np.finfo(values.type.to_pandas_dtype()).nmant + 1)
+            if (pc.max(pc.abs(values.cast(pa.float64()))).as_py() or 0) > largest:
                 raise InputError(
-                    f'{uri}: column "{name}" is {array.type}, which rounds its ids. Store them as integers.'
+                    f'{source}: column "{name}" is {array.type}, which rounds its ids. Store them as integers.'
                 )
-        return as_text(array)
+        return as_text(array, keeps_numbers=column.role == "dense")
     except pa.ArrowException as error:
         raise InputError(
-            f'{uri}: column "{name}" is {array.type}, not text or numbers. Convert or ignore it.'
+            f'{source}: column "{name}" is {array.type}, not text or numbers. Convert or ignore it.'
         ) from error
 
 
@@ -62,17 +74,11 @@ def parquet_chunks(reader: SubsetReader, recipe: Recipe) -> Iterator[Chunk]:
     with reader.parquet() as parquet:
         schema, rows_before = parquet.schema_arrow, 0
         fields = {name: schema.field(at) for name, at in subset.layout["positions"].items()}
-        for name, column in fields.items():
-            is_list = hasattr(column.type, "value_type") and not pa.types.is_dictionary(column.type)
-            if pa.types.is_nested(column.type) and not (is_list and recipe.columns[name].role == "multi"):
-                raise InputError(
-                    f'{subset.file.uri}: column "{name}" is {column.type}. Only a multi column may be a list.'
-                )
         groups, stored = list(range(subset.start, subset.end)), [column.name for column in fields.values()]
         for batch in parquet.iter_batches(PARQUET_CHUNK_ROWS, groups, stored, use_threads=False):
             progress.check()
             cells = {
-                name: _column_as_text(batch[column.name], name, name in recipe.categories, subset.file.uri)
+                name: as_cells(batch[column.name], name, recipe.columns[name], subset.file.uri)
                 for name, column in fields.items()
             }
             yield Chunk(cells, np.arange(1, batch.num_rows + 1) + rows_before, rows_before + batch.num_rows)

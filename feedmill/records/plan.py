@@ -19,20 +19,21 @@ from feedmill.core.work.rejects import total_rows
 from feedmill.core.work.subsets import DoneSubset, SubsetPlan, make_plan
 from feedmill.core.work.workers import Execution, Workload, choose_execution
 from feedmill.records.chunks import StoredChunk, stored_chunks
-from feedmill.records.config import MAP_FILE, SPLITS, SUFFIX, RecordsConfig
+from feedmill.records.config import MAP_FILE, SPLITS, RecordsConfig
 from feedmill.records.csv_tables import cut_rows
 from feedmill.records.earlier_maps import earlier_map
-from feedmill.records.gate import Gate
-from feedmill.records.mapping import Mapping, build_mapping
+from feedmill.records.features import Features
+from feedmill.records.gate import TrainingFile
+from feedmill.records.mapping import Mapping, Scanned, build_mapping
 from feedmill.records.naming import name_files
 from feedmill.records.parquet_tables import cut_row_groups
-from feedmill.records.recipe import LABEL, Recipe, load_recipe
+from feedmill.records.recipe import Recipe, load_recipe
 from feedmill.records.scan import SubsetScanner
 from feedmill.records.shards import Format, WriteUnit, cut_into, plan_units
 from feedmill.records.slips import check_separators, refuse_leak, refuse_missing_labels, refuse_rounding
 from feedmill.records.tables import choose_tables
 
-STAGE_VERSION = 5
+STAGE_VERSION = 6
 
 LEFT_OVER = "left_over"
 PARSING_KEYS = {"columns", "header", "delimiter", "decimal", "quoting", "missing"}
@@ -53,6 +54,8 @@ class ScanPlan:
 
     @property
     def rows_per_record(self) -> int:
+        if self.config.output_format == "parquet":
+            return 1
         return self.config.rows_per_record or self.recipe.rows_per_record
 
     @property
@@ -105,8 +108,9 @@ class WritePlan:
 
 def plan_scan(config: RecordsConfig, follows_quotes: bool = False) -> ScanPlan:
     recipe = load_recipe(config.recipe)
-    for name in set(config.accept_drift) - set(recipe.columns):
-        raise ConfigError(f"accept_drift: the recipe has no column {name}.{nearest(name, list(recipe.columns))}")
+    for key, names in (("accept_drift", config.accept_drift), ("max_shift", config.max_shift)):
+        for name in set(names) - set(recipe.columns) if isinstance(names, list | dict) else ():
+            raise ConfigError(f"{key}: the recipe has no column {name}.{nearest(name, list(recipe.columns))}")
     inputs = {split: choose_tables(split, getattr(config, split) or [], config.recipe) for split in SPLITS}
     files: list[FileInfo] = [file for split in SPLITS for file in inputs[split].files]
     splits, tests = [split for split in SPLITS for _ in inputs[split].files], set(inputs["test"].files)
@@ -125,7 +129,9 @@ def plan_scan(config: RecordsConfig, follows_quotes: bool = False) -> ScanPlan:
     refuse_missing_labels(work.subsets, {file.uri for file in tests})
     _refuse_strangers(config)  # this and the earlier map are checked before any work is done
     earlier_map(config, recipe)
-    warnings = inputs["train"].warnings + inputs["test"].warnings
+    warnings = [warning for each in inputs.values() for warning in each.warnings]
+    found = {name for subset in work.subsets for key in ("positions", "partition") for name in subset.layout[key]}
+    warnings += [f'No file has the optional column "{name}".' for name in sorted(recipe.optional - found)]
     return ScanPlan(config, recipe, splits, work, execution, SubsetScanner(recipe, execution.threads), warnings)
 
 
@@ -156,7 +162,9 @@ def _plan_files(plan: ScanPlan, sources: list[Source]) -> list[list[PlannedFile]
     for split in dict.fromkeys(plan.splits):
         members = [source for source in sources if source.split == split]
         file_rows = [cut_into(source.rows, -(-(least or source.rows or 1) // size) * size) for source in members]
-        names = name_files([source.uri for source in members], list(map(len, file_rows)), is_numbered=bool(least))
+        names = name_files(
+            [source.uri for source in members], list(map(len, file_rows)), bool(least), plan.config.suffix
+        )
         for source, counts, of_source in zip(members, file_rows, names, strict=True):
             pairs = zip(of_source, counts, strict=True)
             planned.append([PlannedFile(f"{split}/{name}", source.uri, rows) for name, rows in pairs])
@@ -166,7 +174,7 @@ def _plan_files(plan: ScanPlan, sources: list[Source]) -> list[list[PlannedFile]
 def _refuse_strangers(config: RecordsConfig) -> None:
     output, ours = config.target, set(map(config.target.uri, own_paths(config.target)))
     present = [file.uri for split in SPLITS for file in storage.list_folder(output.uri(split)).files]
-    if strangers := [uri for uri in present if uri.endswith(SUFFIX) and uri not in ours]:
+    if strangers := [uri for uri in present if uri.endswith(config.suffix) and uri not in ours]:
         raise ConfigError(
             f"{name_some(strangers, 3)}: feedmill did not write this, yet a trainer would read it too. "
             "Move it away, or choose another output."
@@ -186,27 +194,29 @@ def plan_writing(plan: ScanPlan, done: list[DoneSubset]) -> WritePlan:
     contents = (key_of([item.unit.subset.content_hash for item in own]) for own in by_file(plan.work, done))
     hashed = [(each, content) for each, content in zip(sources, contents, strict=True) if each.chunks]
     refuse_leak((each.split, each.uri, content) for each, content in hashed)
-    single_valued = check_separators(recipe, done, [chunk for source in sources for chunk in source.chunks])
-    train, test = ([chunk for each in sources if each.split == split for chunk in each.chunks] for split in SPLITS)
-    refuse_rounding(recipe, train + test)
-    gate = Gate(config, recipe, [(each.uri, content, each.chunks) for each, content in hashed if each.split == "train"])
-    mapping = build_mapping(gate, train, test, plan.stage())
+    chunks = [chunk for source in sources for chunk in source.chunks]
+    single_valued = check_separators(recipe, done, chunks)
+    refuse_rounding(recipe, chunks)
+    training = [TrainingFile(each.uri, content, each.chunks) for each, content in hashed if each.split == "train"]
+    mapping = build_mapping(Scanned(config, recipe, training, chunks), plan.stage())
 
-    form = Format(recipe, mapping.layout, plan.rows_per_record, config.gzip, config.seed if config.shuffle else None)
+    seed, features = config.seed if config.shuffle else None, Features(mapping.layout)
+    form = Format(recipe, features, config.output_format == "parquet", plan.rows_per_record, config.is_gzip, seed)
     slots = mapping.layout.slots.values()
     stage = plan.stage(
         writes_finals=storage.is_s3(config.target.folder) and storage.is_s3(config.target.work_folder),
         **config.settings_in_key() | {"rows_per_record": plan.rows_per_record},
-        recipe=[plan.work.stage.recipe, mapping.layout.features],
+        recipe=[plan.work.stage.recipe, mapping.layout.kind, mapping.layout.features],
         buckets=[slot.model_dump() for slot in slots if slot.edges is not None],
+        scalings={name: each.model_dump() for name, each in mapping.layout.scalings.items()},
         padding=[slot.padding_id for slot in slots],
     )
     files, ids, units = _plan_files(plan, sources), iter(mapping.ids), []
     for source, of_source in zip(sources, files, strict=True):
         with_ids = [(chunk, next(ids)) for chunk in source.chunks]
-        has_labels = source.split == "train" or plan.has_test_labels
-        features = [feature for feature in recipe.features if feature != LABEL or has_labels]
-        units += plan_units(stage, form, with_ids, [file.rows for file in of_source], features)
+        has_labels = source.split != "test" or plan.has_test_labels
+        names = [name for name, feature in features.described.items() if has_labels or not feature.is_label]
+        units += plan_units(stage, form, with_ids, [file.rows for file in of_source], names)
     stored = set() if config.force else stage.stored_keys()
     pending = [sum(unit.file_rows) for unit in units if unit.key() not in stored]
     execution = choose_execution(config, Workload.of(len(pending), sum(pending), **WRITE_SECONDS_PER_ROW))

@@ -15,10 +15,12 @@ from feedmill.core.work.units import Done, count_reuse
 from feedmill.core.work.workers import threads_for
 from feedmill.records.config import MAP_FILE
 from feedmill.records.earlier_maps import drop_stamp, keep_stamp
+from feedmill.records.features import Features
+from feedmill.records.figures import ColumnReport
 from feedmill.records.mapping import DATA_ROLE
 from feedmill.records.plan import LEFT_OVER, ScanPlan, WritePlan
-from feedmill.records.report import Feature, MapReport, RecordFile, RecordsReport, SlotReport
-from feedmill.records.shards import WriteUnit, feature_widths
+from feedmill.records.report import MapReport, RecordFile, RecordsReport, SlotReport
+from feedmill.records.shards import WriteUnit
 
 
 def _left_over_lines(plan: WritePlan) -> Iterator[tuple[str, int]]:
@@ -49,6 +51,7 @@ def _describe_map(plan: WritePlan) -> MapReport:
     return MapReport(
         mode=mapping.mode,
         table_size=mapping.layout.table_size,
+        table_sizes=mapping.layout.table_sizes,
         new_ids=sum(mapping.new_ids.values()),
         slots=[
             SlotReport(**slot.model_dump(include=fields), new_ids=mapping.new_ids[slot.column])
@@ -94,17 +97,17 @@ def publish_records(plan: WritePlan, written: list[Done[WriteUnit]], publisher: 
             for block in plan.stage.read(plan.mapping.map_receipt, DATA_ROLE):
                 writer.write(block)
 
-    columns = plan.mapping.layout.features
+    baseline = plan.mapping.baseline
     known = scan.work.report_fields(plan.done) | {
         "rows": plan.rows,
         "warnings": scan.warnings + plan.mapping.warnings + list(_doubts(plan)),
         "key": key_of([file.model_dump() for file in files], keys, scanned),
-        "features": {
-            feature: Feature(dtype=recipe.dtype_of(feature), width=width, columns=columns[feature])
-            for feature, width in feature_widths(recipe).items()
-        },
+        "features": Features(plan.mapping.layout).described,
+        "output_format": config.output_format,
+        "columns": {name: ColumnReport.of(each) for name, each in baseline.figures.items() if name in recipe.used},
+        "shifts": baseline.shifts,
         "rows_per_record": scan.rows_per_record,
-        "gzip": config.gzip,
+        "gzip": config.is_gzip,
         "files": files,
         "pieces": count_reuse(written),
         "feature_map": _describe_map(plan),

@@ -6,6 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, BinaryIO, cast
 
 import google_crc32c
@@ -162,12 +163,14 @@ class RecordsInspection(Model):
     name: str
     compression: str
     records: int
-    payload_bytes: int
+    payload_bytes: int | None
+    """Unknown for a compressed file that was not read to its end."""
     samples: list[dict[str, ShownFeature] | None]
 
     def lines(self) -> Iterator[str]:
         compression = "" if self.compression == "none" else f", {self.compression}"
-        yield f"{self.name}: {count(self.records, 'record')}, {size(self.payload_bytes)}{compression}"
+        payload = "" if self.payload_bytes is None else f", {size(self.payload_bytes)}"
+        yield f"{self.name}: {count(self.records, 'record')}{payload}{compression}"
         for number, features in enumerate(self.samples):
             yield f"  record {number}{': not a tf.train.Example' if features is None else ''}"
             for name, feature in (features or {}).items():
@@ -188,16 +191,22 @@ def _show(payload: bytes) -> dict[str, ShownFeature] | None:
     }
 
 
-def inspect_records(uri: str, samples: int) -> RecordsInspection:
+def inspect_records(uri: str, samples: int, listed_records: int | None = None) -> RecordsInspection:
+    """With a manifest's count of records, only the samples are read."""
     records, size_bytes, shown = 0, 0, []
-    for records, payload in enumerate(read_payloads(uri), 1):
+    for records, payload in enumerate(islice(read_payloads(uri), None if listed_records is None else samples), 1):
         size_bytes += len(payload)
         if records <= samples:
             shown.append(_show(payload))
     with _open(uri) as (_, compression):
-        return RecordsInspection(
+        found = RecordsInspection(
             name=uri, compression=compression, records=records, payload_bytes=size_bytes, samples=shown
         )
+    if listed_records is None:
+        return found
+    file, framing = storage.stat(uri), listed_records * (HEADER.itemsize + FOOTER.itemsize)
+    payload_bytes = file.size_bytes - framing if file and compression == "none" else None
+    return found.model_copy(update={"records": listed_records, "payload_bytes": payload_bytes})
 
 
 def records_problem(uri: str) -> str | None:

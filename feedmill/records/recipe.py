@@ -2,110 +2,53 @@
 
 from functools import cached_property
 from importlib import resources
-from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, FiniteFloat, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
-from feedmill.core.settings import Model, describe_invalid, nearest
+from feedmill.core.settings import Model, describe_invalid
 from feedmill.core.yaml_text import load_yaml
+from feedmill.records.columns import OF_TABLES, Column, Role, refuse_unknown
 
 SHIPPED = ("census", "criteo-dlrm", "criteo-widedeep")
 DENSE, LABEL, SPARSE = "dense_feature", "label", "sparse_feature"
-
-Role = Literal["categorical", "multi", "dense", "label", "ignored"]
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-
-_OF_CATEGORIES = {"missing", "key", "modulo", "min_count", "slot_size", "hash_buckets", "missing_last"}
-OPTIONS: dict[Role, set[str]] = {
-    "categorical": _OF_CATEGORIES,
-    "multi": _OF_CATEGORIES | {"separator", "length", "truncate", "may_be_single"},
-    "dense": {"missing", "fill", "shift", "log", "buckets", "tolerant_edges", "may_round"},
-    "label": {"missing", "values", "type", "may_round"},
-    "ignored": set(),
+OF_IDS = {*OF_TABLES, "role", "separator", "fill", "shift", "log", "buckets", "quantiles", "tolerant_edges"} - {
+    "min_count"
 }
 
-
-def _refuse_unknown(keys: Any, known: list[str], what: str) -> None:
-    for key in keys:
-        if key not in known:
-            raise ValueError(f"{what} has no key {key}.{nearest(str(key), known)}".rstrip("."))
+LayoutName = Literal["stacked", "columns"]
 
 
-class Column(Model):
-    role: Role
-    """What the column is. `name: dense` is short for `name: {role: dense}`."""
-    missing: list[str] = []
-    """Texts that mean "no value" in this column, beside the recipe's."""
-    key: Literal["text", "integer", "hex"] = "text"
-    """How values are compared. With `integer`, `7`, `07` and `+7` are one value, and other text stays text."""
-    modulo: int | None = Field(None, ge=1, lt=2**63)
-    """With `key: hex`, values are compared modulo this."""
-    min_count: int = Field(1, ge=1)
-    """A value that is seen fewer times gets no id of its own."""
-    slot_size: int | None = Field(None, ge=1, le=2**48)
-    """A fixed number of ids for the column, reserved ones included. Without it, the slot is as large as needed."""
-    hash_buckets: int = Field(0, ge=0, le=2**48)
-    """Ids to which the values that have none of their own are hashed."""
-    missing_last: bool = False
-    """Give the missing value the id after the column's last real value, whether or not it occurs."""
-    separator: str = Field("|", min_length=1)
-    """What lies between a cell's values. A Parquet list needs none."""
-    length: int | None = Field(None, ge=1, le=2**16)
-    """How many ids each row gets. Fewer values are padded with a reserved id, and more are malformed."""
-    truncate: bool = False
-    """Keep the first `length` values of a cell that has more, and count it."""
-    may_be_single: bool = False
-    """Go on although no cell holds the separator and most hold another likely one, such as a comma."""
-    fill: FiniteFloat = 0
-    """What a missing number becomes, before `shift` and `log`."""
-    shift: FiniteFloat = 0
-    """Added to each number."""
-    log: bool = False
-    """Take the natural logarithm, after `shift`."""
-    buckets: Annotated[int, Field(ge=1, le=2**20)] | list[FiniteFloat] | None = None
-    """Turn the result into an id: by this many equal steps from its least to its greatest value, or by these edges."""
-    tolerant_edges: bool = False
-    """Count a number within 0.001% of an edge as having reached it, as RecSDK's Wide&Deep converter does."""
-    may_round: bool = False
-    """Go on although float32 stores different whole numbers as one, which it can from 16,777,217 up."""
-    values: dict[str, Int64] | None = None
-    """Each text that the label may be, with its number. Without it, the label must be a number."""
-    type: Literal["int64", "float32"] = "int64"
-    """How the label is stored."""
+def _by_table(columns: dict[str, Column]) -> dict[str, list[str]]:
+    tables: dict[str, list[str]] = {}
+    for name, column in columns.items():
+        if column.has_slot:
+            tables.setdefault(column.table or name, []).append(name)
+    return tables
 
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, values: Any) -> Any:
-        values = {"role": values} if isinstance(values, str) else values
-        if isinstance(values, dict) and str(values.get("role")) in OPTIONS:
-            _refuse_unknown(values, ["role", *sorted(OPTIONS[values["role"]])], f"the role {values['role']}")
-        return values
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.role == "multi" and not self.length:
-            raise ValueError("give the length, which is the most values that a cell has")
-        if self.modulo and self.key != "hex":
-            raise ValueError("modulo needs key: hex")
-        if isinstance(self.buckets, list) and not (self.buckets and all(a < b for a, b in pairwise(self.buckets))):
-            raise ValueError("bucket edges must rise")
-        return self
+def _shared_options(table: str, members: list[Column]) -> dict[str, Any]:
+    if not all(column.is_category for column in members):
+        raise ValueError(f"the table {table} has the name of a column with buckets")
+    given = {key: {getattr(each, key) for each in members if key in each.model_fields_set} for key in OF_TABLES}
+    for key in (key for key, values in given.items() if len(values) > 1):
+        raise ValueError(f"the columns of the table {table} differ in {key}. Give it for one of them")
+    return {key: values.pop() for key, values in given.items() if values}
 
-    @property
-    def is_category(self) -> bool:
-        return self.role in ("categorical", "multi")
 
-    @property
-    def has_slot(self) -> bool:
-        return self.is_category or self.buckets is not None
+def _options(column: Column, keys: set[str] | None = None) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    is_usual_fill = column.role == "dense" and column.fill == 0
+    return column.model_dump(mode="json", include=keys, exclude=set(["fill"] * is_usual_fill), exclude_defaults=True)
 
 
 class Recipe(Model):
     columns: dict[str, Column] = Field(min_length=1)
     """Each column by name. For a table without a header: all of them, in its order."""
+    layout: LayoutName = "stacked"
+    """`stacked` gives three features with one range of ids. `columns` gives each column a feature of its own."""
     header: bool | None = None
     """Whether the table has a header line. By default, a first line with the columns' names is one."""
     delimiter: str | None = Field(None, pattern=r"^[\t -!#-~]{1,8}$")
@@ -132,8 +75,17 @@ class Recipe(Model):
     @model_validator(mode="before")
     @classmethod
     def _know_every_key(cls, values: Any) -> Any:
-        _refuse_unknown(values if isinstance(values, dict) else [], list(cls.model_fields), "A recipe")
+        refuse_unknown(values if isinstance(values, dict) else [], list(cls.model_fields), "A recipe")
         return values
+
+    @field_validator("columns")
+    @classmethod
+    def _share_within_tables(cls, columns: dict[str, Column]) -> dict[str, Column]:
+        for table, names in _by_table(columns).items():
+            if len(names) > 1:
+                shared = _shared_options(table, [columns[name] for name in names])
+                columns = columns | {name: columns[name].model_copy(update=shared) for name in names}
+        return columns
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -142,12 +94,14 @@ class Recipe(Model):
             raise ValueError("Every column is ignored.")
         if self.labels is not None and sorted(self.labels) != sorted(labels):
             raise ValueError(f"labels must list each label column once: {', '.join(labels)}.")
-        if len({column.type for column in labels.values()}) > 1:
-            raise ValueError("All labels share one feature, so they need the same type.")
+        if self.layout == "stacked" and len({column.type for column in labels.values()}) > 1:
+            raise ValueError("All labels share one feature, so they need the same type. Or set layout: columns.")
+        for name in {DENSE, LABEL, SPARSE}.intersection(self.having("passthrough") if self.layout == "stacked" else ()):
+            raise ValueError(f"A passthrough column cannot be called {name}, as a feature is. Set layout: columns.")
         if self.buckets_in == DENSE and not all(column.has_slot for column in self.having("dense").values()):
             raise ValueError("With buckets_in: dense_feature, every dense column needs buckets.")
-        for name, column in self.columns.items():
-            if column.slot_size and column.slot_size < self.reserved_ids(column):
+        for name, column in self.tables.items():
+            if column.slot_size and column.slot_size < self.unknown_ids(column) + self.has_padding(column):
                 raise ValueError(f"The slot_size of {name} leaves no room for its reserved ids.")
             if column.min_count > 1 and not (self.reserve_unknown or column.hash_buckets):
                 raise ValueError(f"With min_count, {name} needs hash_buckets or reserve_unknown for its rare values.")
@@ -158,48 +112,59 @@ class Recipe(Model):
 
     @cached_property
     def used(self) -> dict[str, Column]:
-        return self.having("categorical", "multi", "dense", "label")
+        return self.having("categorical", "multi", "dense", "label", "passthrough")
 
     @cached_property
     def categories(self) -> dict[str, Column]:
         return self.having("categorical", "multi")
 
+    @cached_property
+    def optional(self) -> set[str]:
+        return {name for name, column in self.columns.items() if column.optional}
+
+    @cached_property
+    def members(self) -> dict[str, list[str]]:
+        """The columns of each table of ids."""
+        return _by_table(self.columns)
+
+    @cached_property
+    def tables(self) -> dict[str, Column]:
+        """For each table of ids, the column that stands for it: a multi column, if it has one."""
+        members = {table: [self.columns[name] for name in names] for table, names in self.members.items()}
+        return {table: max(columns, key=lambda column: column.role == "multi") for table, columns in members.items()}
+
     def unknown_ids(self, column: Column) -> int:
         return column.hash_buckets or int(self.reserve_unknown)
 
-    def reserved_ids(self, column: Column) -> int:
-        return self.unknown_ids(column) + (column.role == "multi")
+    def has_padding(self, column: Column) -> bool:
+        """With `layout: columns` every table has, so that it is still 0 when a multi column joins it later."""
+        return column.role == "multi" or self.layout == "columns"
 
     @cached_property
     def features(self) -> dict[str, list[str]]:
         """The columns of each feature that has any, with the features in TensorFlow's deterministic order."""
+        if self.layout == "columns":
+            return {name: [name] for name in sorted(self.used)}
         dense = [name for name, c in self.having("dense").items() if not c.has_slot or self.buckets_in == DENSE]
         taken = set(dense)
         sparse = [name for name, column in self.columns.items() if column.has_slot and name not in taken]
         features = {DENSE: dense, LABEL: self.labels or list(self.having("label")), SPARSE: sparse}
-        return {feature: names for feature, names in features.items() if names}
+        features |= {name: [name] for name in self.having("passthrough")}
+        return {feature: names for feature, names in sorted(features.items()) if names}
 
-    def dtype_of(self, feature: str) -> str:
-        first = self.columns[self.features[feature][0]]
-        return "int64" if first.has_slot else "float32" if first.role == "dense" else first.type
-
-    @property
+    @cached_property
     def id_rules(self) -> dict[str, Any]:
-        """For each column with ids, all that decides what an id means. A map serves only recipes that agree on it."""
-        others = {"min_count", "length", "truncate", "may_be_single", "may_round", "missing"}
-        of_ids = (OPTIONS["multi"] | OPTIONS["dense"] | {"role"}) - others
+        """For each table, all that decides what an id means. A map serves only recipes that agree on it."""
         return {
-            name: column.model_dump(mode="json", include=of_ids, exclude_defaults=True)
-            | ({"unknown_ids": self.unknown_ids(column)} if column.is_category else {})
-            for name, column in self.columns.items()
-            if column.has_slot
+            table: _options(column, OF_IDS) | ({"unknown_ids": self.unknown_ids(column)} if column.is_category else {})
+            for table, column in self.tables.items()
         }
 
     @property
     def meanings(self) -> dict[str, dict[str, Any]]:
         """Each used column's options, with all that means "missing" in it."""
         whole = {name: each.model_copy(update={"missing": self.missing_in(each)}) for name, each in self.used.items()}
-        return {name: column.model_dump(mode="json", exclude_defaults=True) for name, column in whole.items()}
+        return {name: _options(column) for name, column in whole.items()}
 
     def missing_in(self, column: Column) -> list[str]:
         markers = [text.strip() for text in self.missing + column.missing]

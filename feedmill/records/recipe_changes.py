@@ -7,36 +7,69 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedmill.core.errors import ConfigError
-from feedmill.records.cells import tidy_integers
-from feedmill.records.feature_map import NO_ID, FeatureMap, Layout, places_in
+from feedmill.records.feature_map import NO_ID, FeatureMap, places_in
+from feedmill.records.layout import Layout
 from feedmill.records.recipe import Recipe
+from feedmill.records.texts import tidy_integers
+
+MAY_CHANGE = ("role", "separator", "hash_buckets", "unknown_ids")
+"""The rules of a table that move no listed value's id."""
+OF_MEANING = ("role", "fill", "shift", "log", "standardize", "type", "separator", "keep")
 
 
-def _keeps_ids(feature_map: FeatureMap, name: str, ours: dict[str, Any] | None) -> bool:
+def _keeps_ids(feature_map: FeatureMap, table: str, rules: dict[str, Any]) -> bool:
     """`key: integer` may be added as long as no two values become one, and no hashed one is likely to be respelt."""
     layout = feature_map.layout
-    if (theirs := layout.id_rules.get(name)) is None or ours is None:
-        return False
-    key = layout.column(name).key
-    if key == "text" and ours == theirs | {"key": "integer"}:
-        values = feature_map.entries[name]["value"].combine_chunks().cast(pa.string())
-        if layout.slots[name].unknown_ids > 1:
-            return len(values) > 0 and bool(tidy_integers(values).equals(values))
-        return len(pc.unique(tidy_integers(values))) == len(values)
-    return bool(ours == theirs | ({} if key == "text" else {"key": key}))
+    theirs, ours = (
+        {key: each[key] for key in each if key not in MAY_CHANGE} for each in (layout.id_rules[table], rules)
+    )
+    if table in layout.read_as_integers:
+        theirs["key"] = "integer"
+    if "key" in theirs or ours != theirs | {"key": "integer"}:
+        return ours == theirs
+    values = feature_map.entries[table]["value"].combine_chunks().cast(pa.string())
+    if layout.slots[table].unknown_ranges[-1][1] > 1:
+        return len(values) > 0 and bool(tidy_integers(values).equals(values))
+    return len(pc.unique(tidy_integers(values))) == len(values)
+
+
+def _differences(feature_map: FeatureMap, recipe: Recipe) -> Iterator[str]:
+    layout = feature_map.layout
+    if layout.kind != recipe.layout:
+        yield "in their layout"
+    for table, rules in recipe.id_rules.items():
+        if table in layout.slots and not _keeps_ids(feature_map, table, rules):
+            yield f'in column "{recipe.members[table][0]}"'
+    for name, column in recipe.used.items():
+        had_ids = (
+            layout.column(name).has_slot if name in layout.meanings else not layout.meanings and name in layout.slots
+        )
+        if column.has_slot and had_ids and layout.table_of(name) != (column.table or name):
+            yield f'in the table of column "{name}"'
+    if layout.slots and not any(
+        name in layout.slots or name in layout.meanings for name in recipe.tables or recipe.used
+    ):
+        yield "in every column that has ids"
 
 
 def refuse_other_ids(uri: str, feature_map: FeatureMap, recipe: Recipe) -> None:
-    ours = recipe.id_rules
-    for name in feature_map.layout.id_rules | ours:
-        if not _keeps_ids(feature_map, name, ours.get(name)):
-            raise ConfigError(
-                f'{uri} was made by another recipe: they differ in column "{name}". Use that recipe, or another '
-                "output; map_mode=fit numbers all values anew, which makes trained embeddings useless."
-            )
+    for where in _differences(feature_map, recipe):
+        raise ConfigError(
+            f"{uri} was made by another recipe: they differ {where}. Use that recipe, or another "
+            "output; map_mode=fit numbers all values anew, which makes trained embeddings useless."
+        )
     for name, column in recipe.categories.items():
-        markers = pa.array([text for text in recipe.missing_in(column) if text], pa.large_string())
-        if (is_value := places_in(markers, feature_map.entries[name]["value"].combine_chunks()) != NO_ID).any():
+        if (entries := feature_map.entries.get(column.table or name)) is None:
+            continue
+        # In a shared table, another column may have such a value.
+        is_known = name in feature_map.layout.meanings
+        earlier = (
+            feature_map.layout.column(name).missing if is_known else recipe.missing_in(column) * bool(column.table)
+        )
+        markers = pa.array(
+            [text for text in recipe.missing_in(column) if text and text not in earlier], pa.large_string()
+        )
+        if len(markers) and (is_value := places_in(markers, entries["value"].combine_chunks()) != NO_ID).any():
             raise ConfigError(
                 f'In {uri}, {markers[is_value.argmax()].as_py()!r} is a value of column "{name}". As a missing marker '
                 "it would get another id. Remove it from missing, or use another output."
@@ -58,15 +91,26 @@ def _places(layout: Layout, feature: str) -> list[str]:
     return [name for name in names for _ in range(layout.meanings.get(name, {}).get("length", 1))]
 
 
+def _has_buckets(meaning: dict[str, Any]) -> bool:
+    return "buckets" in meaning or "quantiles" in meaning
+
+
 def _changed_meanings(layout: Layout, recipe: Recipe) -> Iterator[tuple[str, str]]:
     for name, new in recipe.meanings.items():
         old = layout.meanings.get(name, new)
-        for key in ("role", "fill", "shift", "log", "type"):
+        if not layout.meanings and name in layout.id_rules:
+            old = new | {key: layout.id_rules[name].get(key) for key in ("role", "separator")}
+        for key in OF_MEANING:
             yield from [(name, f"has another {key}")] * (old.get(key) != new.get(key))
         yield from [(name, "has other values")] * _renumbers_labels(old.get("values", {}), new.get("values", {}))
         yield from [(name, "has other missing markers")] * (
             not set(old.get("missing", [])) <= set(new.get("missing", []))
         )
+        yield from [(name, "has gained or lost its buckets")] * (_has_buckets(old) != _has_buckets(new))
+    for table, column in recipe.tables.items():
+        count = layout.slots[table].unknown_ranges[-1][1] if table in layout.slots else 0
+        if column.is_category and count != (wanted := recipe.unknown_ids(column)) and (count > 1 or wanted < count):
+            yield recipe.members[table][0], "has another number of ids for unknown values"
     following = layout.following(recipe)
     for feature in following.features:
         earlier, names = _places(layout, feature), _places(following, feature)

@@ -16,13 +16,14 @@ from feedmill.core.reading.reasons import EMPTY_ROW, MALFORMED, Reject
 from feedmill.core.work.receipts import Tally, WorkFiles
 from feedmill.core.work.rejects import RejectLog
 from feedmill.core.work.workers import map_in_order
-from feedmill.records.cells import PADDING, Converted, convert
+from feedmill.records.cells import convert
 from feedmill.records.chunks import SUMMARY_ROLE, ChunkSummary, pack_arrays, pack_tables
 from feedmill.records.csv_tables import csv_chunks
 from feedmill.records.figures import figures_of
 from feedmill.records.parquet_tables import parquet_chunks
 from feedmill.records.recipe import Recipe
 from feedmill.records.tables import Chunk
+from feedmill.records.texts import MISSING, PADDING, Converted
 
 REPEATED_HEADER = Reject(MALFORMED, "this row repeats the header")
 
@@ -82,8 +83,8 @@ class SubsetScanner:
             if name in chunk.cells:
                 decimal = recipe.decimal if layout["format"] == "csv" else "."
                 columns[name] = convert(chunk.cells[name], column, recipe.missing_in(column), decimal)
-            elif name in layout["partition"]:
-                cells = pa.repeat(layout["partition"][name], rows)
+            elif name in layout["partition"] or column.optional:
+                cells = pa.repeat(layout["partition"].get(name, MISSING), rows)
                 columns[name] = convert(cells, column, recipe.missing_in(column), ".")
             else:  # a label that the table lacks, and that no record gets
                 columns[name] = Converted(np.zeros(rows, column.type), partial(np.ones, rows, bool))
@@ -113,15 +114,16 @@ class SubsetScanner:
             if used[name].is_category:
                 values, table = _renumber(values, converted.keys, is_whole=not rejects and values.ndim == 1)
                 key_tables.append(table)
-            elif used[name].has_slot and len(present := values[~converted.find_empty()[is_kept]]):
+            elif used[name].buckets and len(present := values[~converted.find_empty()[is_kept]]):
                 ranges[name] = (present.min(), present.max())
             counts.update({what: int(flags[is_kept].sum()) for what, flags in converted.counted.items()})
-            if values.ndim > 1 and (values[:, 1:] != PADDING).any():
+            if used[name].role == "multi" and (values[:, 1:] != PADDING).any():
                 with_several.add(name)
-            arrays.append(_narrowed(values) if used[name].role == "label" else values)
-        figures = {name: figures_of(each, is_kept, used[name].role == "label") for name, each in columns.items()}
+            arrays.append(_narrowed(values) if used[name].role in ("label", "passthrough") else values)
+        figures = {name: figures_of(each, is_kept, used[name]) for name, each in columns.items()}
         large = {name: converted.large for name, converted in columns.items() if converted.large}
-        summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges, large=large, figures=figures)
+        longest = {name: each.values.itemsize for name, each in columns.items() if used[name].type == "text"}
+        summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges, large=large, longest=longest, figures=figures)
         return _Scanned(chunk, summary, pack_arrays(arrays), pack_tables(key_tables), counts, with_several)
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:

@@ -4,35 +4,29 @@ An input file's rows are cut into output files, and those into batches, by row c
 subsets, and the batches of a file, each compressed on its own, always join to the same bytes.
 """
 
-import gzip
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
 
 from feedmill.core import storage
 from feedmill.core.arrays import Array, permutation
+from feedmill.core.errors import AccountingError
 from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.core.work.units import Unit
 from feedmill.core.work.workers import map_in_order
 from feedmill.records.chunks import StoredChunk, unpack_arrays
-from feedmill.records.feature_map import Layout
+from feedmill.records.encoders import Encoder, ParquetEncoder, RecordEncoder
+from feedmill.records.features import Features
 from feedmill.records.mapping import DATA_ROLE
 from feedmill.records.recipe import Recipe
-from feedmill.records.wire import encode_records
 
 BATCH_VALUES = 2**20
-GZIP_LEVEL = 1
-
-
-def feature_widths(recipe: Recipe) -> dict[str, int]:
-    """The values that each feature has for one row."""
-    lengths = {name: column.length or 1 for name, column in recipe.columns.items()}
-    return {feature: sum(lengths[name] for name in names) for feature, names in recipe.features.items()}
+TEXT_AS_VALUES = 16
 
 
 @dataclass(frozen=True)
@@ -40,47 +34,48 @@ class Format:
     """How rows become records."""
 
     recipe: Recipe
-    layout: Layout
+    features: Features
+    is_parquet: bool
     rows_per_record: int
     gzip: bool
     shuffle_seed: int | None
 
-    @property
-    def row_type(self) -> np.dtype[Any]:
-        """Ids are as narrow as the table allows, which makes them faster to move."""
-        recipe, of_ids = self.recipe, np.min_scalar_type(self.layout.table_size)
-        has_ids = {feature: recipe.columns[names[0]].has_slot for feature, names in recipe.features.items()}
-        widths = feature_widths(recipe).items()
-        return np.dtype([(name, of_ids if has_ids[name] else recipe.dtype_of(name), (n,)) for name, n in widths])
-
     @cached_property
-    def row_bytes(self) -> int:
-        return self.row_type.itemsize
+    def row_values(self) -> int:
+        return sum(
+            TEXT_AS_VALUES if each.dtype == "string" else each.width for each in self.features.described.values()
+        )
+
+    def row_type(self, chunks: list[StoredChunk]) -> np.dtype[Any]:
+        """Ids are as narrow as the table allows, which makes them faster to move."""
+        fields, layout = [], self.features.layout
+        for name, feature in self.features.described.items():
+            first, dtype = feature.columns[0], feature.dtype
+            if self.features.columns[first].has_slot:
+                dtype = np.min_scalar_type(layout.extent(layout.table_of(first)).size).str
+            elif dtype == "string":
+                dtype = f"S{max(chunk.summary.longest[first] for chunk in chunks)}"
+            fields.append((name, dtype, (feature.width,)))
+        return np.dtype(fields)
 
     def rows_for(self, values: int) -> int:
         """Whole records' worth of rows with about this many values."""
-        records = values // sum(feature_widths(self.recipe).values()) // self.rows_per_record
-        return max(1, records) * self.rows_per_record
+        return max(1, values // self.row_values // self.rows_per_record) * self.rows_per_record
+
+    def encoder(self, names: list[str]) -> Encoder:
+        features = {name: self.features.described[name] for name in names}
+        return ParquetEncoder(features) if self.is_parquet else RecordEncoder(features, self.rows_per_record, self.gzip)
 
 
 def cut_into(total: int, size: int) -> list[int]:
     return [min(size, total - start) for start in range(0, total, size)]
 
 
-def _read_rows(chunk: StoredChunk, ids_receipt: Receipt, skipped: int, stage: Stage, form: Format) -> Array:
-    recipe, slots, columns = form.recipe, form.layout.slots, chunk.read_rows(form.recipe)[1]
-    ids = dict(zip(recipe.categories, unpack_arrays(stage.read_bytes(ids_receipt, DATA_ROLE)), strict=True))
-    rows = np.empty(chunk.summary.rows - skipped, form.row_type)
-    for feature, names in form.layout.features.items():
-        values = []
-        for name in names:
-            column = columns[name][skipped:]
-            if name in ids:  # the code of padding is -1, and so finds the id that is appended
-                column = np.append(ids[name], slots[name].padding_id or 0).astype(rows[feature].dtype).take(column)
-            elif name in slots:
-                column = slots[name].bucket_ids(column)
-            values.append(np.atleast_2d(column.T))
-        rows[feature] = np.concatenate(values).T
+def _read_rows(chunk: StoredChunk, ids_receipt: Receipt, stage: Stage, form: Format, row_type: np.dtype[Any]) -> Array:
+    columns, rows = chunk.read_rows(form.recipe)[1], np.empty(chunk.summary.rows, row_type)
+    ids = dict(zip(form.recipe.categories, unpack_arrays(stage.read_bytes(ids_receipt, DATA_ROLE)), strict=True))
+    for feature in form.features.described:
+        form.features.fill(rows[feature], feature, columns, ids)
     return rows
 
 
@@ -114,7 +109,7 @@ class WriteUnit(Unit):
 
     @property
     def size_bytes(self) -> int:
-        return sum(self.file_rows) * self.form.row_bytes
+        return sum(self.file_rows) * self.form.row_values * 4
 
     def key(self) -> str:
         content = [(chunk.receipt.files["rows"].content_hash, ids.key) for chunk, ids in self.chunks]
@@ -122,8 +117,9 @@ class WriteUnit(Unit):
 
     def _batches(self, sizes: list[int]) -> Iterator[Array]:
         stage, form = self.stage, self.form
+        row_type = form.row_type([chunk for chunk, _ in self.chunks])
         blocks = (
-            _read_rows(chunk, ids, 0 if number else self.skipped_rows, stage, form)
+            _read_rows(chunk, ids, stage, form, row_type)[0 if number else self.skipped_rows :]
             for number, (chunk, ids) in enumerate(self.chunks)
         )
         batches = _rebatch(blocks, sizes)
@@ -133,26 +129,26 @@ class WriteUnit(Unit):
         with stage.scratch_file() as spilled:
             spilled.writelines(batch.tobytes() for batch in batches)
             spilled.flush()
-            rows, order = np.memmap(spilled, form.row_type, "r"), permutation(sum(sizes), form.shuffle_seed)
+            rows, order = np.memmap(spilled, row_type, "r"), permutation(sum(sizes), form.shuffle_seed)
             yield from (np.take(rows, order[start:end]) for start, end in pairwise([0, *accumulate(sizes)]))
 
     def build(self, files: WorkFiles) -> Tally:
-        form = self.form
-
-        def encode(rows: Array) -> tuple[bytes | memoryview, int]:
-            count = len(rows) // form.rows_per_record
-            data = encode_records({feature: rows[feature].reshape(count, -1) for feature in self.features}).data
-            return gzip.compress(data, GZIP_LEVEL, mtime=0) if form.gzip else data, count
-
+        form, encoder = self.form, self.form.encoder(self.features)
         holds = {str(number): {"records": 0} for number in range(len(self.file_rows))}
         sizes = [cut_into(rows, form.rows_for(BATCH_VALUES)) for rows in self.file_rows]
-        numbers = [number for number, of_file in enumerate(sizes) for _ in of_file]
-        encoded = map_in_order(encode, self._batches([size for each in sizes for size in each]), self.threads)
-        for (data, records), number, following in zip(encoded, numbers, [*numbers[1:], None], strict=True):
-            files[str(number)].write(data)
-            holds[str(number)]["records"] += records
-            if following != number:
-                files.close(str(number))
+        batches = self._batches([size for each in sizes for size in each])
+        prepared = map_in_order(lambda rows: (encoder.prepare(rows), len(rows)), batches, self.threads)
+
+        def of_file(role: str, count: int) -> Iterator[Any]:
+            for batch, rows in islice(prepared, count):
+                holds[role]["records"] += rows // form.rows_per_record
+                yield batch
+
+        for role, batch_sizes in zip(holds, sizes, strict=True):
+            encoder.write(of_file(role, len(batch_sizes)), files[role].write)
+            files.close(role)
+        for _ in prepared:
+            raise AccountingError(f"{self.name}: rows are left after its last file.")
         return Tally(holds=holds)
 
 

@@ -11,22 +11,25 @@ import pyarrow.compute as pc
 from feedmill.core.errors import InputError
 from feedmill.core.reading.cutting import Subset
 from feedmill.core.work.subsets import DoneSubset
-from feedmill.records.cells import merged_by_float32
 from feedmill.records.chunks import StoredChunk
 from feedmill.records.feature_map import NO_ID, FeatureMap
+from feedmill.records.numbers import merged_by_float32
 from feedmill.records.recipe import Recipe
 
 LIKELY_SEPARATORS = ",;|^\t "
 
 
 def refuse_leak(files: Iterable[tuple[str, str, str]]) -> None:
-    """Each of `files` is a split, a path and what identifies the file. Those of `train` come first."""
-    in_train: dict[str, str] = {}
+    """Each of `files` is a split, a path and what identifies the file."""
+    firsts: dict[str, tuple[str, str]] = {}
     for split, uri, identity in files:
-        if split == "train":
-            in_train[identity] = uri
-        elif twin := in_train.get(identity):
-            which = "is in both train and test" if twin == uri else f"in test has the same rows as {twin} in train"
+        other, twin = firsts.setdefault(identity, (split, uri))
+        if other != split:
+            which = (
+                f"is in both {other} and {split}"
+                if twin == uri
+                else f"in {split} has the same rows as {twin} in {other}"
+            )
             raise InputError(
                 f"{uri} {which}. That is a leak: the model would be tested on what it has learned. Remove one."
             )
@@ -38,7 +41,7 @@ def refuse_missing_labels(subsets: list[Subset], tests: Collection[str]) -> None
     is_test_labelled = any(subset.layout["has_labels"] for subset in subsets if subset.file.uri in tests)
     for uri in (subset.file.uri for subset in subsets if not subset.layout["has_labels"]):
         if uri not in tests or is_test_labelled:
-            others = "other test tables have" if uri in tests else "a table in train needs"
+            others = "other test tables have" if uri in tests else "a table in train or valid needs"
             raise InputError(f"{uri} lacks the label, which {others}. Add that column, or leave the file out.")
 
 
@@ -69,19 +72,21 @@ def refuse_rounding(recipe: Recipe, chunks: list[StoredChunk]) -> None:
         if pair := merged_by_float32(np.array(large)):
             raise InputError(
                 f'Column "{name}" has {pair[0]:.0f} and {pair[1]:.0f}, which float32 stores as one number. '
-                "In the recipe, make it categorical if it holds ids, or else set shift, log or may_round."
+                "In the recipe, make it categorical or an int64 passthrough if it holds ids, "
+                "or else set shift, log, standardize or may_round."
             )
 
 
 def refuse_twins(name: str, keys: Any, feature_map: FeatureMap, old: FeatureMap | None) -> None:
     """pandas writes 101 as 101.0 once a column has a null. A pair that the earlier map holds has been accepted."""
-    pool = pa.chunked_array([keys, *feature_map.entries[name]["value"].chunks])
+    table = feature_map.layout.table_of(name)
+    pool = pa.chunked_array([keys, *feature_map.entries[table]["value"].chunks])
     if not len(floats := pool.filter(pc.ends_with(pool, ".0"))):
         return
     floats = pc.unique(floats.filter(pc.match_substring_regex(floats, r"^-?\d+\.0$")))
     is_new = np.asarray(pc.is_in(wholes := pc.utf8_slice_codeunits(floats, 0, -2), pool))
-    if old:
-        is_new = is_new & ((old.places_of(name, floats) == NO_ID) | (old.places_of(name, wholes) == NO_ID))
+    if old and table in old.entries:
+        is_new = is_new & ((old.places_of(table, floats) == NO_ID) | (old.places_of(table, wholes) == NO_ID))
     for at in np.flatnonzero(is_new).tolist():
         raise InputError(
             f'Column "{name}" has both {wholes[at]} and {floats[at]}, so its format has changed. Give it key: integer '

@@ -24,7 +24,7 @@ HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 @dataclass
 class Chunk:
     cells: dict[str, Any]
-    """By column: an Arrow array of text, perhaps dictionary-encoded, or of lists of text."""
+    """By column: an Arrow array of text, perhaps dictionary-encoded, or of float64, or of lists of either."""
     lines: NDArray[np.int64]
     """Each row's line within its subset."""
     last_line: int
@@ -58,7 +58,7 @@ def find_columns(uri: str, header: list[str], recipe: Recipe, may_lack_labels: b
         exact[name].append(at)
         folded[name.casefold()].append(at)
     places = {name: exact[name] or folded[name.casefold()] for name in recipe.used}
-    labels, optional = recipe.having("label"), set(partition_of(uri, recipe))
+    labels, optional = recipe.having("label"), {*partition_of(uri, recipe), *recipe.optional}
     # A column that the recipe does not know may be the label under another name.
     known = set(map(str.casefold, recipe.columns)).issuperset(filter(None, map(str.casefold, header)))
     if may_lack_labels and known and not any(places[name] or name in optional for name in labels):
@@ -69,19 +69,17 @@ def find_columns(uri: str, header: list[str], recipe: Recipe, may_lack_labels: b
             raise InputError(f'{uri}: two of the recipe\'s columns both mean "{header[found[0]]}". Remove one.')
         if len(found) > 1 or not (found or (name in optional and any(places.values()))):
             has = name_some([f'"{other:.40}"' for other in header], 8)
+            hint = " (optional lets older files lack a column)" * (not found and name not in labels)
             raise InputError(
                 f'{uri}: {"two columns are" if found else "no column is"} called "{name}" (it has {has}). '
-                "Correct the table's header or the recipe."
+                f"Correct the table's header or the recipe{hint}."
             )
     return {name: at for at, name in owners.items()}
 
 
 def column_layout(uri: str, recipe: Recipe, positions: dict[str, int]) -> dict[str, Any]:
-    """Where each of the recipe's columns comes from: the file, its folders' names, or for labels nowhere."""
+    """Where each of the recipe's columns comes from: the file, its folders' names, or perhaps nowhere."""
     folders = partition_of(uri, recipe)
     partition = {name: folders[name] for name in recipe.used if name in folders and name not in positions}
-    return {
-        "positions": positions,
-        "partition": partition,
-        "has_labels": len(positions | partition) == len(recipe.used),
-    }
+    has_labels = all(name in positions or name in partition for name in recipe.having("label"))
+    return {"positions": positions, "partition": partition, "has_labels": has_labels}

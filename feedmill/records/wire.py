@@ -83,10 +83,24 @@ def _field(tag: bytes, content: list[_Span]) -> list[_Span]:
     return [_fixed(tag), _varints(_size(content)[:, None]), *content]
 
 
+def _texts(values: Array) -> _Span:
+    """Each as a field of its own. NumPy pads them with NULs."""
+    data, lengths = np.ascontiguousarray(values).view(np.uint8).reshape(*values.shape, -1), np.strings.str_len(values)
+    goes_on = lengths > 127  # no text needs a third byte for its length
+    heads = np.stack([np.full_like(lengths, FIELD_1[0]), lengths & 127 | goes_on << 7, lengths >> 7], axis=-1)
+    is_used = np.concatenate(
+        [np.arange(3) < 2 + goes_on[..., None], np.arange(data.shape[-1]) < lengths[..., None]], axis=-1
+    )
+    data = np.concatenate([heads.astype(np.uint8), data], axis=-1)
+    return _Span(data.reshape(len(values), -1), is_used.reshape(len(values), -1), is_used.sum(axis=(1, 2)))
+
+
 def _entry(name: str, values: Array) -> list[_Span]:
     if values.dtype.kind == "f":
         data = np.ascontiguousarray(values, "<f4").view(np.uint8)
         feature = _field(FIELD_2, _field(FIELD_1, [_Span(data, True, data.shape[1])]))
+    elif values.dtype.kind == "S":
+        feature = _field(FIELD_1, [_texts(values)])
     else:
         feature = _field(FIELD_3, _field(FIELD_1, [_varints(values)]))
     return _field(FIELD_1, _field(FIELD_1, [_fixed(name.encode())]) + _field(FIELD_2, feature))

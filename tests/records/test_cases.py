@@ -85,3 +85,14 @@ def test_the_examples_train_a_model(prefect, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["train.py", str(tmp_path)])
     runpy.run_path("examples/train_keras.py", run_name="__main__")
     assert re.search(r"clicked: AUC [01]\.\d{3}", capsys.readouterr().out)
+
+
+def test_a_ranker_gains_a_column_and_outlasts_a_broken_night(prefect, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["three_nights.py", "ranker"])
+    runpy.run_path(str(PROJECT / "examples/ranker/three_nights.py"), run_name="__main__")
+    first, second, third, served = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"2026-03-01: AUC 0\.[89]\d+ from history, item, price", first)
+    assert re.fullmatch(r"2026-03-02: AUC 0\.[89]\d+ from history, item, position, price", second)
+    assert third == "2026-03-03: stopped with status 1; latest is 2026-03-02"
+    familiar, other = map(float, re.findall(r"0\.\d+", served))
+    assert familiar > 0.6 > 0.3 > other

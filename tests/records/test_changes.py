@@ -1,5 +1,6 @@
 """A recipe or a table that changes between runs."""
 
+import json
 import random
 from functools import partialmethod
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 
 from feedmill.core.errors import ConfigError, InputError
 from feedmill.records import load_feature_map
-from feedmill.records.feature_map import OF_RECIPE, Layout
+from feedmill.records.layout import OF_RECIPE, Layout
 from support import cli
 from support.files import put
 from support.records import ids, read, record_files, records, table
@@ -122,7 +123,9 @@ def test_a_draft_takes_no_ids_for_amounts_and_marks_its_doubts():
     columns |= {"timestamp": [1772323201, 1772323230], "vector": [[0.5, 1], [2, 0.25]], "age": [30, 41], "clk": [0, 1]}
     pq.write_table(pa.table(columns), "t.parquet")
     draft = cli("recipe", "t.parquet").out
-    assert list(roles_in(draft).values()) == ["{role: categorical, key: integer}"] * 4 + ["ignored"] * 2 + [
+    assert list(roles_in(draft).values()) == ["{role: categorical, key: integer}"] * 4 + [
+        "ignored",
+        "{role: dense, length: 2}",
         "dense",
         "label",
     ]
@@ -188,6 +191,24 @@ def test_dates_corrected_files_rare_labels_and_tiny_nights_pass():
         records(GATED, train=table("none.csv", ",".join(GATED), *["d,1,v,i,1,0"] * 99), output="rare").rows.written
         == 99
     )
+
+
+def test_lesser_shifts_are_ranked_and_fail_only_on_a_limit():
+    for day in (1, 2):
+        put_night(day, 400), records(GATED, train="logs", max_shift=0.15)
+    put_night(3, 400, price=lambda price: price * 5, item=lambda item: item.replace("i1", "i0"))
+    with pytest.raises(InputError, match=r'column "price" has shifted by 0\.[34]\d*, past max_shift \(median') as error:
+        records(GATED, train="logs", max_shift={"price": 0.1})
+    assert (error.value.exit_status, "item" in str(error.value)) == (1, False)
+    for _ in range(2):
+        report = records(GATED, train="logs")
+        assert [shift.column for shift in report.shifts] == ["price", "item"]
+    assert report.shifts[1].size == pytest.approx(1 / 6, abs=0.05)
+    stored = json.loads(Path("out/records.manifest.json").read_text())["columns"]
+    assert (stored["click"]["top_values"], stored["visit"]["known_share"]) == ({"0": 0.5, "1": 0.5}, 0)
+    assert stored["item"]["top_values"]["i0"] == pytest.approx(1 / 3, abs=0.07)
+    assert (stored["price"]["missing_share"], list(stored["price"]["histogram"].values())) == (0, [0.1] * 10)
+    assert "Shifts since the last good run" in Path("out/report.html").read_text()
 
 
 def test_a_plan_keeps_its_good_night(prefect):

@@ -102,7 +102,7 @@ def test_past_max_ids_new_values_share_counted_buckets_and_stay_there():
 def test_another_recipes_map_is_refused_unless_a_new_fit_is_asked_for():
     night("ax")
     other = {"a": "categorical", "c": "categorical"}
-    with pytest.raises(ConfigError, match='another recipe: they differ in column "b"'):
+    with pytest.raises(ConfigError, match='Column "c" has another place in sparse_feature'):
         night("ax", columns=other)
     assert night("ax", columns=other, map_mode="fit").mode == "fit"
 
@@ -135,7 +135,7 @@ def test_a_map_is_reused_only_from_the_output_or_on_request():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_over_many_nights_no_id_moves_or_is_shared(seed, monkeypatch):
-    monkeypatch.setattr("feedmill.records.numbering.LEAST_KEYS_AT_ONCE", 3)
+    monkeypatch.setattr("feedmill.records.counting.LEAST_KEYS_AT_ONCE", 3)
     rng, known = random.Random(seed), {}
     for day in range(5):
         rows = [[f"v{rng.randrange(10 + 10 * day)}" for _ in TWO] for _ in range(40)]

@@ -22,9 +22,8 @@ def by_tensorflow(features):
             example = tf.train.Example()
             for name, values in features.items():
                 feature = example.features.feature[name]
-                (feature.float_list if values.dtype.kind == "f" else feature.int64_list).value.extend(
-                    values[row].tolist()
-                )
+                lists = {"f": feature.float_list, "S": feature.bytes_list, "i": feature.int64_list}
+                lists[values.dtype.kind].value.extend(values[row].tolist())
             writer.write(example.SerializeToString(deterministic=True))
     return Path("theirs").read_bytes()
 
@@ -39,6 +38,7 @@ def test_our_bytes_are_those_of_tensorflows_serializer(seed):
         "dense_feature": rng.normal(size=(rows, width)).astype(np.float32),
         "label": rng.integers(-(seed % 2), 2, (rows, 2)),
         "sparse_feature": rng.integers(0, 2**63, (rows, width)) >> shifts,
+        "text": np.array([[b"x" * size for size in row] for row in rng.choice([0, 1, 127, 128, 512], (rows, 2))]),
     }
     assert encode_records(features).tobytes() == by_tensorflow(features)
 

@@ -1,0 +1,53 @@
+"""Counting the values of categorical columns over many chunks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedmill.core import progress
+from feedmill.core.arrays import Array
+from feedmill.records.chunks import StoredChunk
+from feedmill.records.recipe import Recipe
+
+LEAST_KEYS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A column's distinct keys, in the order of their first appearance."""
+
+    keys: Any
+    counts: Array
+
+    def keep(self, flags: Array) -> "Counted":
+        return Counted(self.keys.filter(flags), self.counts[flags])
+
+
+def fold(parts: list[Counted]) -> Counted:
+    encoded = pa.concat_arrays([part.keys for part in parts]).dictionary_encode()
+    counts = np.zeros(len(encoded.dictionary), np.int64)
+    np.add.at(counts, encoded.indices.to_numpy(), np.concatenate([part.counts for part in parts]))
+    return Counted(encoded.dictionary, counts)
+
+
+def count_values(
+    chunks: list[StoredChunk], recipe: Recipe, before: dict[str, Counted] | None = None
+) -> dict[str, Counted]:
+    """By column. `before` has the counts of the chunks that come before these, and is used up."""
+    if before and not chunks:
+        return before
+    nothing = Counted(pa.array([], pa.large_string()), np.zeros(0, np.int64))
+    parts = {name: [before.pop(name) if before else nothing] for name in recipe.categories}
+    waiting = dict.fromkeys(parts, 0)
+    for chunk in chunks:
+        progress.check()
+        for name, table in zip(parts, chunk.read_keys(), strict=True):
+            # Copied, or one small column would keep the whole chunk in memory.
+            parts[name].append(Counted(pa.concat_arrays([table["key"]]), table["count"].to_numpy().copy()))
+            waiting[name] += len(table)
+            # Folding only once as much is waiting as is known keeps the time linear.
+            if waiting[name] > max(len(parts[name][0].keys), LEAST_KEYS_AT_ONCE):
+                parts[name], waiting[name] = [fold(parts[name])], 0
+    return {name: fold(parts.pop(name)) for name in recipe.categories}
