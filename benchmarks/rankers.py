@@ -16,15 +16,13 @@ from measure import FEEDMILL, Cost, measure, print_table, workplace
 from feedmill.records import load_transform
 
 ROWS, BATCH_ROWS = 3_000_000, 500
-VALUES = (1_000_000, 200_000, 50_000, 10_000, 2_000, 500, 100, 30, 24, 7, 3, 2)
+VALUES = (200_000, 50_000, 5_000, 1_000, 300, 100, 50, 30, 24, 7, 3, 2)
 
 
 def make_table(seed: int, rows: int) -> pa.Table:
     """Values are as skewed as ids are in logs, and floats have four decimals."""
     rng = np.random.default_rng(seed)
-    ids = {
-        f"c{at}": pa.array((rng.random(rows) ** 3 * most).astype(int) * 7919 + 10**6) for at, most in enumerate(VALUES)
-    }
+    ids = {f"c{at}": pa.array((rng.random(rows) ** 3 * most).astype(int)) for at, most in enumerate(VALUES)}
     floats = {f"f{at}": rng.lognormal(at - 1, 1, rows).round(4) for at in range(5)}
     return pa.table(
         {name: each.cast(pa.string()) for name, each in ids.items()} | floats | {"y": rng.integers(0, 2, rows)}

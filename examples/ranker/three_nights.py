@@ -47,7 +47,8 @@ def build_model(output: str) -> keras.Model:
     transform, layers = load_transform(output), keras.layers
     features = {name: each for name, each in transform.features.items() if name not in ("user", "clicked")}
     inputs = {name: keras.Input(each.shape, dtype=each.dtype, name=name) for name, each in features.items()}
-    tables = {table: layers.Embedding(size, 16) for table, size in transform.table_sizes.items()}
+    start = keras.initializers.RandomNormal(stddev=0.3)  # large enough for an item to notice itself in a history
+    tables = {table: layers.Embedding(size, 32, start) for table, size in transform.table_sizes.items()}
     embedded = {name: tables[each.table](inputs[name]) for name, each in features.items() if each.table}
     item, history = embedded.pop("item")[:, None], embedded.pop("history")
     seen = layers.Attention()([item, history], mask=[None, keras.ops.not_equal(inputs["history"], 0)])

@@ -40,6 +40,15 @@ def set_up() -> None:
         mallopt(M_TOP_PAD, 64 * 2**20)
 
 
+def release_memory() -> None:
+    """glibc and Arrow each keep what was freed, so one step's peak would add to the next one's."""
+    import pyarrow
+
+    pyarrow.default_memory_pool().release_unused()
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 class _NoPandas:
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":

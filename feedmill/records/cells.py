@@ -70,4 +70,10 @@ def convert(cells: Any, column: Column, missing: list[str], decimal: str) -> Con
     if column.key == "integer" and decimal == ",":
         texts = Texts(pc.replace_substring_regex(texts.distinct, r"^([+-]?\d+),0*$", r"\1"), texts.codes)
     keys, problems = _as_keys(texts, column)
-    return Converted(texts.codes, texts.missing_cells, keys, problems)
+    return Converted(
+        texts.codes,
+        texts.missing_cells,
+        keys,
+        problems,
+        are_keys_distinct=texts.are_as_given and keys.equals(texts.distinct),
+    )

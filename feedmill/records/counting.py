@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from feedmill.core import progress
 from feedmill.core.arrays import Array
+from feedmill.core.work.workers import map_in_order
 from feedmill.records.chunks import StoredChunk
 from feedmill.records.recipe import Recipe
 
@@ -33,7 +34,7 @@ def fold(parts: list[Counted]) -> Counted:
 
 
 def count_values(
-    chunks: list[StoredChunk], recipe: Recipe, before: dict[str, Counted] | None = None
+    chunks: list[StoredChunk], recipe: Recipe, threads: int, before: dict[str, Counted] | None = None
 ) -> dict[str, Counted]:
     """By column. `before` has the counts of the chunks that come before these, and is used up."""
     if before and not chunks:
@@ -47,7 +48,7 @@ def count_values(
             # Copied, or one small column would keep the whole chunk in memory.
             parts[name].append(Counted(pa.concat_arrays([table["key"]]), table["count"].to_numpy().copy()))
             waiting[name] += len(table)
-            # Folding only once as much is waiting as is known keeps the time linear.
-            if waiting[name] > max(len(parts[name][0].keys), LEAST_KEYS_AT_ONCE):
-                parts[name], waiting[name] = [fold(parts[name])], 0
-    return {name: fold(parts.pop(name)) for name in recipe.categories}
+        # Folding only once as much is waiting as is known keeps the time linear.
+        for name in (name for name in parts if waiting[name] > max(len(parts[name][0].keys), LEAST_KEYS_AT_ONCE)):
+            parts[name], waiting[name] = [fold(parts[name])], 0
+    return dict(zip(recipe.categories, map_in_order(fold, map(parts.pop, recipe.categories), threads), strict=True))

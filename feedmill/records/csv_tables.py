@@ -27,7 +27,7 @@ from feedmill.records.recipe import Recipe
 from feedmill.records.splitting import choose_runs, split_columns
 from feedmill.records.tables import Chunk, column_layout, find_columns, partition_of
 
-CHUNK_BYTES = 21_400_000  # a third of a default subset
+CHUNK_BYTES = 16_100_000  # a quarter of a default subset
 
 
 class CutInsideCellError(InputError):
@@ -99,13 +99,14 @@ def cut_rows(
 
 
 class _CsvParser:
-    def __init__(self, subset: Subset) -> None:
+    def __init__(self, subset: Subset, recipe: Recipe) -> None:
         self._subset, self._dialect = subset, Dialect(**subset.layout["dialect"])
         self._delimiter = self._dialect.delimiter
         self._width, self._positions = subset.layout["width"], subset.layout["positions"]
         ends = re.escape(self._delimiter.encode()) + rb"\r\n"
         self._plain_quotes = re.compile(rb'(?:[^"]++|(?<![^%s])"(?:[^"\r\n]++|"")*+"(?![^%s]))*+' % (ends, ends))
         self._runs: list[range] = []
+        self._numbers = {at for name, at in self._positions.items() if recipe.columns[name].role == "dense"}
 
     def blocks(self, stream: BinaryIO) -> Iterator[bytes]:
         """Each ends at a row's end."""
@@ -137,7 +138,7 @@ class _CsvParser:
             return None
         delimiter = one_character(self._delimiter)
         self._runs = self._runs or choose_runs(rows, delimiter, self._width, wanted)
-        if not (columns := split_columns(rows, delimiter, self._runs, wanted, has_quotes)):
+        if not (columns := split_columns(rows, delimiter, self._runs, wanted, has_quotes, self._numbers)):
             return None
         lines = np.arange(len(columns[min(wanted)])) + lines_before + has_header + 1
         return Chunk({name: columns[position] for name, position in self._positions.items()}, lines, int(lines[-1]))
@@ -162,8 +163,8 @@ def _is_unicode(text: str) -> bool:
     return text.isascii() or not re.search("[\udc80-\udcff]", text)
 
 
-def csv_chunks(reader: SubsetReader) -> Iterator[Chunk]:
-    subset, parser, lines_before = reader.subset, _CsvParser(reader.subset), 0
+def csv_chunks(reader: SubsetReader, recipe: Recipe) -> Iterator[Chunk]:
+    subset, parser, lines_before = reader.subset, _CsvParser(reader.subset, recipe), 0
     with reader.stream() as stream:
         if subset.start == 0 and subset.layout["dialect"]["has_delimiter_line"]:
             stream.readline()

@@ -17,7 +17,7 @@ class Figures(Model):
     rows: int = 0
     filled: int = 0
     distinct: int = 0
-    """The most different values in one chunk's sample. A date has one or two, however many files there are."""
+    """The most different values in one chunk, or in its sample. A date has one or two, however many files there are."""
     nonzero: float = 0
     log10_sum: float = 0
     """Of the nonzero numbers' sizes. Both are estimated from a sample."""
@@ -84,6 +84,9 @@ def figures_of(converted: Converted, is_kept: Array, column: Column) -> Figures:
     rows, filled = int(np.count_nonzero(is_kept)), int(np.count_nonzero(is_filled))
     if column.role == "passthrough":
         return Figures(rows=rows, filled=filled)
+    if column.is_category:
+        has_missing = filled < rows and column.role != "multi"
+        return Figures(rows=rows, filled=filled, distinct=len(converted.keys) - has_missing)
     step = len(is_filled) // SAMPLED_NUMBERS | 1
     sample = np.flatnonzero(is_filled[::step]) * step
     distinct = len(np.unique(converted.values[sample]))

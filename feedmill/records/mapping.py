@@ -7,14 +7,14 @@ one of its own ids has changed.
 import hashlib
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from feedmill.core import progress, storage
+from feedmill.core import process, progress, storage
 from feedmill.core.arrays import Array
 from feedmill.core.errors import ConfigError, InputError
 from feedmill.core.hashing import content_hasher, hash_blocks
@@ -22,6 +22,7 @@ from feedmill.core.publish.outputs import HIDDEN_FOLDER
 from feedmill.core.storage import locks
 from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.core.work.units import Unit, complete
+from feedmill.core.work.workers import map_in_order, threads_for
 from feedmill.records import counting, numbering
 from feedmill.records.chunks import StoredChunk, pack_arrays
 from feedmill.records.config import MAP_FILE, RecordsConfig
@@ -105,15 +106,23 @@ def _look_up(
 ) -> Iterator[list[Array]]:
     """For each chunk and column, the ids of its keys. Each look-up hashes the whole map, so it serves many chunks."""
     recipe, chunks = scanned.recipe, scanned.chunks
-    least_keys = max(sum(map(len, feature_map.entries.values())) // 2, counting.LEAST_KEYS_AT_ONCE)
+    least_keys = max(sum(map(len, feature_map.entries.values())), 2 * counting.LEAST_KEYS_AT_ONCE)
+
+    def look_up(of_column: tuple[str, Sequence[Any]]) -> tuple[Array, int]:
+        """The ids, and how many cells have none of their own."""
+        name, tables = of_column
+        table, keys = recipe.columns[name].table or name, pa.concat_arrays([each["key"] for each in tables])
+        ids, is_own = feature_map.look_up(table, keys)
+        if recipe.columns[name].key == "text" and set(recipe.members[table]).isdisjoint(scanned.config.accept_drift):
+            refuse_twins(name, keys, feature_map, old)
+        return ids, int(np.concatenate([each["count"] for each in tables])[~is_own].sum())
+
     for batch in _in_batches(chunks, least_keys):
         by_chunk: list[list[Array]] = [[] for _ in batch]
-        for place, (name, column) in enumerate(recipe.categories.items()):
-            tables, table = [key_tables[place] for _, key_tables in batch], column.table or name
-            ids, is_own = feature_map.look_up(table, keys := pa.concat_arrays([each["key"] for each in tables]))
-            if column.key == "text" and set(recipe.members[table]).isdisjoint(scanned.config.accept_drift):
-                refuse_twins(name, keys, feature_map, old)
-            unowned[name] += int(np.concatenate([each["count"] for each in tables])[~is_own].sum())
+        columns = list(zip(recipe.categories, zip(*(key_tables for _, key_tables in batch), strict=True), strict=True))
+        found = map_in_order(look_up, columns, threads_for(scanned.config))
+        for (name, tables), (ids, cells) in zip(columns, found, strict=True):
+            unowned[name] += cells
             for at, part in enumerate(np.split(ids, np.cumsum(list(map(len, tables)))[:-1])):
                 if (part == NO_ID).any():
                     raise _no_id(batch[at][0], recipe, name, tables[at]["key"], part)
@@ -126,7 +135,7 @@ def _check_and_number(scanned: Scanned, old: FeatureMap | None) -> tuple[Feature
     if old and config.is_frozen and (lacking := old.layout.lacking(recipe)):
         raise ConfigError(f'The map is frozen, and lacks what column "{lacking[0]}" now needs. Extend it first.')
     gate = Gate(config, scanned.training_files, old)
-    counted = counting.count_values(new := gate.new_chunks, recipe)
+    counted = counting.count_values(new := gate.new_chunks, recipe, threads := threads_for(config))
     baseline = gate.check(counted, {name: column.table or name for name, column in recipe.categories.items()})
     if old and config.is_frozen:
         return old, baseline
@@ -135,7 +144,7 @@ def _check_and_number(scanned: Scanned, old: FeatureMap | None) -> tuple[Feature
     )
     if not all(map(operator.is_, new, fitted)):
         new, counted = [], {}
-    counted = counting.count_values(fitted[len(new) :], recipe, counted)
+    counted = counting.count_values(fitted[len(new) :], recipe, threads, counted)
     feature_map = numbering.extend(old, recipe, counted, fitted, config.max_ids)
     if old is None:
         refuse_renumbering(config, feature_map)
@@ -144,6 +153,7 @@ def _check_and_number(scanned: Scanned, old: FeatureMap | None) -> tuple[Feature
 
 def _build_mapping(scanned: Scanned, stage: Stage) -> Mapping:
     config = scanned.config
+    process.release_memory()
     old = earlier_map(config, scanned.recipe)
     mode: Mode = "fit" if old is None else "frozen" if config.is_frozen else "extend"
     feature_map, baseline = _check_and_number(scanned, old)

@@ -15,7 +15,7 @@ from feedmill.records.columns import Column
 from feedmill.records.recipe import Recipe
 from feedmill.records.tables import Chunk, column_layout, find_columns
 
-PARQUET_CHUNK_ROWS = 2**16
+CHUNK_VALUES = 2**21
 
 
 def _is_list(kind: Any) -> bool:
@@ -75,7 +75,8 @@ def parquet_chunks(reader: SubsetReader, recipe: Recipe) -> Iterator[Chunk]:
         schema, rows_before = parquet.schema_arrow, 0
         fields = {name: schema.field(at) for name, at in subset.layout["positions"].items()}
         groups, stored = list(range(subset.start, subset.end)), [column.name for column in fields.values()]
-        for batch in parquet.iter_batches(PARQUET_CHUNK_ROWS, groups, stored, use_threads=False):
+        rows = max(1, CHUNK_VALUES // sum(recipe.columns[name].length or 1 for name in fields))
+        for batch in parquet.iter_batches(rows, groups, stored, use_threads=False):
             progress.check()
             cells = {
                 name: as_cells(batch[column.name], name, recipe.columns[name], subset.file.uri)

@@ -41,15 +41,14 @@ def _narrowed(numbers: Array) -> Array:
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0))) if is_natural else numbers
 
 
-def _renumber(codes: Array, keys: Any, is_whole: bool) -> tuple[Array, Any]:
+def _renumber(codes: Array, keys: Any, are_distinct: bool, is_whole: bool) -> tuple[Array, Any]:
     """Codes into a table of each key once, with its count, in the order in which the rows have them.
 
     Arrow numbers texts in that order already, which holds for as long as every cell `is_whole`: none is left out.
     """
-    merged = keys.dictionary_encode()
-    if len(merged.dictionary) < len(keys):
-        codes = np.append(merged.indices.to_numpy(), np.int32(PADDING))[codes]
-    keys, values = merged.dictionary, codes
+    if not are_distinct and len((merged := keys.dictionary_encode()).dictionary) < len(keys):
+        keys, codes = merged.dictionary, np.append(merged.indices.to_numpy(), np.int32(PADDING))[codes]
+    values = codes
     if not is_whole:
         codes, is_value = codes.copy(), codes != PADDING
         in_order = pa.array(codes[is_value]).dictionary_encode()
@@ -61,7 +60,8 @@ def _renumber(codes: Array, keys: Any, is_whole: bool) -> tuple[Array, Any]:
 
 @dataclass(frozen=True)
 class _Scanned:
-    chunk: Chunk
+    rejects: dict[int, Reject]
+    last_line: int
     summary: ChunkSummary
     rows: bytes
     keys: bytes
@@ -112,7 +112,9 @@ class SubsetScanner:
         for name, converted in columns.items():
             values = converted.values[is_kept] if rejects else converted.values
             if used[name].is_category:
-                values, table = _renumber(values, converted.keys, is_whole=not rejects and values.ndim == 1)
+                values, table = _renumber(
+                    values, converted.keys, converted.are_keys_distinct, is_whole=not rejects and values.ndim == 1
+                )
                 key_tables.append(table)
             elif used[name].buckets and len(present := values[~converted.find_empty()[is_kept]]):
                 ranges[name] = (present.min(), present.max())
@@ -124,17 +126,20 @@ class SubsetScanner:
         large = {name: converted.large for name, converted in columns.items() if converted.large}
         longest = {name: each.values.itemsize for name, each in columns.items() if used[name].type == "text"}
         summary = ChunkSummary(rows=len(arrays[0]), ranges=ranges, large=large, longest=longest, figures=figures)
-        return _Scanned(chunk, summary, pack_arrays(arrays), pack_tables(key_tables), counts, with_several)
+        chunk.cells.clear()  # the reader holds on to its last chunk
+        return _Scanned(
+            chunk.rejects, chunk.last_line, summary, pack_arrays(arrays), pack_tables(key_tables), counts, with_several
+        )
 
     def __call__(self, reader: SubsetReader, files: WorkFiles) -> Tally:
         rejects, summaries, counts, lines, read = RejectLog(files), list[Any](), Counter[str](), 0, 0
         with_several: set[str] = set()
-        chunks = csv_chunks(reader) if reader.subset.layout["format"] == "csv" else parquet_chunks(reader, self.recipe)
+        chunks = (csv_chunks if reader.subset.layout["format"] == "csv" else parquet_chunks)(reader, self.recipe)
         for scanned in map_in_order(partial(self._scan, reader.subset.layout), chunks, self.threads):
-            rejects.add(scanned.chunk.rejects)
+            rejects.add(scanned.rejects)
             counts.update(scanned.counts)
             with_several |= scanned.with_several
-            lines, read = scanned.chunk.last_line, read + scanned.summary.rows + len(scanned.chunk.rejects)
+            lines, read = scanned.last_line, read + scanned.summary.rows + len(scanned.rejects)
             if scanned.summary.rows:
                 files.put(f"rows.{len(summaries)}", scanned.rows)
                 files.put(f"keys.{len(summaries)}", scanned.keys)

@@ -4,7 +4,7 @@ Hashing a cell costs more than finding it. Neighbouring columns with few values 
 run of columns is hashed as one text, and only one row with each distinct text is taken apart.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from feedmill.core.arrays import Array
 
 SEARCHED_AT_ONCE_BYTES = 2**20  # fits the CPU's cache
-SAMPLE_BYTES = 2**18
+SAMPLE_BYTES, SAMPLE_ROWS = 2**18, 2048
 # A run grows while each of its texts comes this often in the sample, on average.
 LEAST_REPEATS = 4
 NEWLINE, QUOTE = b'\n"'
@@ -54,21 +54,50 @@ def _texts_between(block: bytes, starts: Array) -> Any:
     return pa.Array.from_buffers(pa.binary(), len(starts) - 1, [None, pa.py_buffer(starts), pa.py_buffer(block)])
 
 
-def _tidy(cells: Any, has_quotes: bool) -> Any:
+def _tidy(column: Any, has_quotes: bool) -> Any:
     """Without their delimiters and quotes. Only here, with each distinct cell once, is UTF-8 checked."""
-    texts = pc.binary_slice(cells, 0, -1).cast(pa.string())
-    if not has_quotes:
-        return texts
-    return pc.replace_substring(pc.replace_substring_regex(texts, r'^"(.*)"\r?$', r"\1"), '""', '"')
+    texts, indices = pc.binary_slice(column.dictionary, 0, -1).cast(pa.string()), column.indices
+    if has_quotes:
+        encoded = pc.replace_substring(
+            pc.replace_substring_regex(texts, r'^"(.*)"\r?$', r"\1"), '""', '"'
+        ).dictionary_encode()
+        texts, indices = encoded.dictionary, encoded.indices.take(indices)
+    return pa.DictionaryArray.from_arrays(indices, texts, safe=False)
+
+
+def _repeat(texts: Any, rows: int) -> bool:
+    return bool(LEAST_REPEATS * len((sample := texts[:rows]).unique()) <= len(sample))
+
+
+def _encode_runs(texts: Any, count: int, wanted: list[int], unhashed: Collection[int]) -> Iterator[Any]:
+    """`texts` has each row's runs in turn. One hash table for all spares a copy of each run, if it fits the cache."""
+    if _repeat(texts, SAMPLE_ROWS * count):
+        shared = texts.dictionary_encode()
+        for run in wanted:
+            own = pa.array(shared.indices.to_numpy()[run::count]).dictionary_encode()
+            yield pa.DictionaryArray.from_arrays(own.indices, shared.dictionary.take(own.dictionary), safe=False)
+        return
+    for run in wanted:
+        own = texts.take(np.arange(run, len(texts), count))
+        if run in unhashed and not _repeat(own, SAMPLE_ROWS):
+            yield pa.DictionaryArray.from_arrays(np.arange(len(own), dtype=np.int32), own, safe=False)
+        else:
+            yield own.dictionary_encode()
 
 
 def split_columns(
-    block: bytes, delimiter: str, runs: list[range], wanted: Collection[int], has_quotes: bool
+    block: bytes,
+    delimiter: str,
+    runs: list[range],
+    wanted: Collection[int],
+    has_quotes: bool,
+    numbers: Collection[int] = (),
 ) -> dict[int, Any] | None:
     """The wanted columns by position, each with its texts in the order of their first appearance.
 
     The block ends with a line break, and any quotes enclose whole cells within one line. None unless every line is a
-    row of the right width, in UTF-8. A last cell keeps its carriage return.
+    row of the right width, in UTF-8. A last cell keeps its carriage return. A column of `numbers` that seldom repeat is
+    not hashed, since parsing a cell costs less.
     """
     width = runs[-1].stop
     if len(block) >= 2**31 or not delimiter.isascii():
@@ -77,22 +106,21 @@ def split_columns(
         return None
     run_starts = starts[:-1].reshape(-1, width).take([run.start for run in runs], axis=1)
     cells = _texts_between(block, starts)
-    run_texts = _texts_between(block, np.append(run_starts, starts[-1])).dictionary_encode()
-    first_cells, columns = np.arange(0, len(cells), width), {}
-    for run, text_codes in zip(runs, run_texts.indices.to_numpy().reshape(-1, len(runs)).T, strict=True):
-        if run.start not in wanted:
+    run_texts, first_cells = _texts_between(block, np.append(run_starts, starts[-1])), np.arange(0, len(cells), width)
+    kept, columns = [at for at, run in enumerate(runs) if run.start in wanted], {}
+    unhashed = [at for at, run in enumerate(runs) if len(run) == 1 and run.start in numbers]
+    for run, in_run in zip((runs[at] for at in kept), _encode_runs(run_texts, len(runs), kept, unhashed), strict=True):
+        if len(run) == 1:
+            columns[run.start] = in_run
             continue
-        in_run = pa.array(np.ascontiguousarray(text_codes)).dictionary_encode()
         codes, examples = in_run.indices.to_numpy().astype(np.intp), np.empty(len(in_run.dictionary), np.intp)
         examples[codes] = first_cells
         for position in run:
-            distinct, indices = cells.take(examples + position), in_run.indices
-            if len(run) > 1:
-                encoded = distinct.dictionary_encode()
-                distinct, indices = encoded.dictionary, encoded.indices.to_numpy().take(codes)
-            try:
-                texts = _tidy(distinct, has_quotes)
-            except pa.ArrowInvalid:
-                return None
-            columns[position] = pa.DictionaryArray.from_arrays(indices, texts, safe=False)
-    return columns
+            encoded = cells.take(examples + position).dictionary_encode()
+            columns[position] = pa.DictionaryArray.from_arrays(
+                encoded.indices.to_numpy().take(codes), encoded.dictionary, safe=False
+            )
+    try:
+        return {position: _tidy(column, has_quotes) for position, column in columns.items()}
+    except pa.ArrowInvalid:
+        return None

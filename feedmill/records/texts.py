@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ class Texts:
 
     distinct: Any
     codes: Array
+    are_as_given: bool = False
+    """Whether no text was changed, and so no two have become one."""
 
     @classmethod
     def of(cls, cells: Any, missing: list[str]) -> "Texts":
@@ -39,9 +42,9 @@ class Texts:
         distinct = pc.utf8_trim_whitespace(encoded.dictionary)
         if missing:
             distinct = pc.if_else(pc.is_in(distinct, pa.array(missing)), MISSING, distinct)
-        return cls(distinct, encoded.indices.to_numpy())
+        return cls(distinct, encoded.indices.to_numpy(), distinct.equals(encoded.dictionary))
 
-    @property
+    @cached_property
     def is_missing(self) -> Array:
         return flags(self.distinct.is_null() if self.are_numbers else pc.equal(self.distinct, MISSING))
 
@@ -73,6 +76,7 @@ class Converted:
     """Of a dense column: these rows' numbers before any transform, with 0 for a missing one."""
     large: list[float] = field(default_factory=list)
     """Some of the whole numbers that float32 may round. If it merges two, they are among them."""
+    are_keys_distinct: bool = False
 
 
 def find_problems(
