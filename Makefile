@@ -70,6 +70,7 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/tables.py $(CENSUS)
 	$(BIN)/python benchmarks/rankers.py
 	$(BIN)/python benchmarks/embeddings.py
+	$(BIN)/python benchmarks/noisy_embeddings.py
 	$(BIN)/python benchmarks/captures.py
 	$(BIN)/python benchmarks/servers.py
 

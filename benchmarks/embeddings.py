@@ -4,6 +4,7 @@ import sys
 import tempfile
 import tracemalloc
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from feedmill.checkpoints.config import DiffConfig
 from feedmill.checkpoints.examination import diff
 
 DIM, BLOCK_ROWS, RUNS = 64, 50_000, 3
+SLOTS = ("embedding", "Adagrad_accumulator")
 READ_ALL = """
 import pathlib, sys
 buffer = bytearray(2**18)
@@ -23,17 +25,21 @@ for path in pathlib.Path(sys.argv[1]).rglob("slice.data"):
 """
 
 
+def write_table(folder: Path, keys: np.ndarray, rows_of: Callable[[slice], np.ndarray]) -> None:
+    for slot in ("key", *SLOTS):
+        (place := folder / "table" / slot).mkdir(parents=True, exist_ok=True)
+        np.array([len(keys), 8] if slot == "key" else [len(keys), DIM, 4], "<i8").tofile(place / "slice.attribute")
+        with (place / "slice.data").open("wb") as file:
+            for span in (slice(start, start + BLOCK_ROWS) for start in range(0, len(keys), BLOCK_ROWS)):
+                file.write(keys[span] if slot == "key" else rows_of(span))
+
+
 def write_checkpoints(folder: Path, count: int) -> None:
     rng = np.random.default_rng(0)
     keys, some_rows = rng.integers(-(2**63), 2**63, count), rng.normal(size=(10_007, DIM)).astype("<f4")
     for side in ("test", "golden"):
         keys = rng.permutation(keys)
-        for slot in ("key", "embedding", "Adagrad_accumulator"):
-            (place := folder / side / "table" / slot).mkdir(parents=True, exist_ok=True)
-            np.array([count, 8] if slot == "key" else [count, DIM, 4], "<i8").tofile(place / "slice.attribute")
-            with (place / "slice.data").open("wb") as file:
-                for block in np.array_split(keys, count // BLOCK_ROWS):
-                    file.write(block if slot == "key" else some_rows[block % len(some_rows)])
+        write_table(folder / side, keys, lambda span, keys=keys: some_rows[keys[span] % len(some_rows)])
 
 
 def main() -> None:

@@ -44,7 +44,7 @@ class Cost:
     """The most that all the command's processes held at one time."""
 
 
-def measure(command: Sequence[object], **environment: str) -> Cost:
+def measure(command: Sequence[object], status: int = 0, **environment: str) -> Cost:
     """Memory and CPU time are sampled, so that they include workers which the command does not wait for."""
     cpu_seconds, peak_bytes, ended = {}, 0, threading.Event()
 
@@ -65,7 +65,7 @@ def measure(command: Sequence[object], **environment: str) -> Cost:
         wall_seconds = time.perf_counter() - start
         ended.set()
         sampler.join()
-        if process.returncode:
+        if process.returncode != status:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()}")
     return Cost(wall_seconds, sum(cpu_seconds.values()), peak_bytes)

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from feedmill.checkpoints.config import CheckpointConfig
 from feedmill.checkpoints.examination import Work, examine
 from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.judging import Facts, conclude
-from feedmill.checkpoints.plan import CheckUnit, refuse_writing_into_inputs, stage_of
+from feedmill.checkpoints.plan import CheckUnit, earlier_steps, refuse_writing_into_inputs, stage_of
 from feedmill.checkpoints.report import CheckpointReport, VerdictError
 from feedmill.checkpoints.survey import Survey
 from feedmill.core.work.units import Done
@@ -39,8 +40,8 @@ def checkpoint(config: CheckpointConfig) -> CheckpointReport:
 
 def _examine(config: CheckpointConfig, survey: Survey) -> tuple[Facts, list[Done[CheckUnit]]]:
     outcomes: list[Done[CheckUnit]] = []
-    if survey.found.may_pass_with_time and config.ready != "now":
-        return conclude(config, survey, {}), outcomes  # not even the finished tables of such a dump are read
+    if survey.found.may_pass_with_time and (config.ready != "now" or config.listing):
+        return conclude(config, survey, {}, []), outcomes  # not even the finished tables of such a dump are read
 
     def run_all(work: Sequence[Work]) -> list[Facts]:
         is_parsing = all(isinstance(each, TableCheck) for each in work)
@@ -51,4 +52,5 @@ def _examine(config: CheckpointConfig, survey: Survey) -> tuple[Facts, list[Done
         outcomes.extend(done)
         return [item.unit.facts for item in done]
 
-    return examine(config, survey, run_all, lambda: run(tasks.list_again, config, config.marker)), outcomes
+    look_again = partial(run, tasks.list_again, config, config.marker)
+    return examine(config, survey, run_all, look_again, earlier_steps(config, survey)), outcomes

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 def open_checkpoint(path: str, step: int | None = None) -> dict[str, "Table"]:
-    """The tables of a checkpoint folder, or of one step of a dump folder, by name."""
-    from feedmill.checkpoints.structure import open_tables
+    """The tables of a checkpoint in any known format, or of one step of a folder of those, by name."""
+    from feedmill.checkpoints.formats import open_tables
 
     return open_tables(path, step)

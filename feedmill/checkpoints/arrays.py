@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from feedmill.checkpoints.config import Closeness, DiffConfig, Part
-from feedmill.checkpoints.differences import is_close, strict_number, widened
+from feedmill.checkpoints.differences import ROUNDING, is_close, strict_number, widened
 from feedmill.checkpoints.dumps import Dump, Step, read_json
-from feedmill.checkpoints.findings import Findings
+from feedmill.checkpoints.findings import Findings, UnreadableError
 from feedmill.core import storage
 from feedmill.core.arrays import Array
 from feedmill.core.errors import first_line, import_extra
@@ -25,11 +25,6 @@ from feedmill.core.storage import FileInfo
 Arrays = dict[str, Callable[[], Array]]
 """By name. Each is loaded when it is needed."""
 Files = dict[str, FileInfo]
-
-
-class UnreadableError(Exception):
-    def __init__(self, code: str, uri: str, why: str) -> None:
-        self.code, self.uri, self.why = code, uri, why
 
 
 def _with_rank(name: str, rank: int, ranks: list[int]) -> str:
@@ -43,9 +38,8 @@ def find_files(dump: Dump, part: Part, step: Step, ranks: list[int], found: Find
         files = dump.dense_files(step)
         shards = [name for file in files[1:] if (name := re.search(r"\.data-\d+-of-(\d+)$", file.uri))]
         if not shards or len(shards) < int(shards[0][1]):
-            what = (
-                f"{files[0].uri} lacks a data file" if files else f"{dump.path} has no dense checkpoint of step {step}"
-            )
+            absent = f"{dump.path} has no dense checkpoint{'' if step is None else f' of step {step}'}"
+            what = f"{files[0].uri} lacks a data file" if files else absent
             found.problem("missing_file" if files else "not_found", f"{what}.")
         return {storage.name(file.uri): file for file in files}
     by_name: Files = {}
@@ -145,6 +139,7 @@ def _compare(test: Array, golden: Array, closeness: Closeness) -> dict[str, Any]
         return facts
     is_mismatch = weights = np.asarray(test != golden)
     if _is_float(test):
+        facts["type"] = test.dtype.name if test.dtype.name in ROUNDING else "float32"
         test, golden = widened(test), widened(golden)
         is_finite, is_mismatch = np.isfinite(test) & np.isfinite(golden), ~is_close(test, golden, closeness)
         gaps = np.abs(np.where(is_finite, test, 0) - np.where(is_finite, golden, 0))
@@ -156,6 +151,8 @@ def _compare(test: Array, golden: Array, closeness: Closeness) -> dict[str, Any]
             "max_abs_diff": strict_number(float(gaps.max(initial=0))),
             "least_atol": None if (is_mismatch & ~is_finite).any() else strict_number(float(beyond.max(initial=0))),
             "not_finite": int((~is_finite).sum()),
+            "inf_test": int(np.isinf(test).sum()),
+            "elements_beyond_rounding": int((is_mismatch & ~is_close(test, golden, ROUNDING[facts["type"]])).sum()),
         }
     facts |= {"elements_compared": test.size, "elements_mismatched": int(is_mismatch.sum()), "index": None}
     if facts["elements_mismatched"]:
@@ -196,4 +193,4 @@ class PartCheck:
                 return self._examine({side: stack.enter_context(arrays) for side, arrays in opened.items()})
         except UnreadableError as error:
             side = "test" if any(file.uri == error.uri for file in self.files["test"].values()) else "golden"
-            return {"problem": {"code": error.code, "side": side, "message": f"{error.uri}: {error.why}."}}
+            return {"problem": {"code": error.code, "side": side, "message": str(error)}}

@@ -12,10 +12,15 @@ from typing import Any
 import numpy as np
 
 from feedmill.checkpoints.config import Closeness
-from feedmill.checkpoints.differences import Differences, exact_sum
-from feedmill.checkpoints.tables import VALUE, Slot, Table
+from feedmill.checkpoints.differences import ROUNDING, Bounds, Differences
+from feedmill.checkpoints.figures import reported_keys
+from feedmill.checkpoints.key_names import KeyNames
+from feedmill.checkpoints.quick_differences import QuickDifferences
+from feedmill.checkpoints.slots import FLOATS, VALUE, Slot
+from feedmill.checkpoints.tables import Table
 from feedmill.core import storage
 from feedmill.core.arrays import Array
+from feedmill.core.storage import FileInfo
 from feedmill.core.work.workers import map_in_order
 
 STEP_BYTES = 2**19  # stays in the CPU's cache
@@ -76,11 +81,11 @@ def _pairs_through_a_file(test: Slot, golden: Slot, join: Join) -> Iterator[_Pai
     window_rows, row_bytes = golden.rows_in(WINDOW_BYTES), test.dim * VALUE.itemsize
     windows = join.partners // window_rows
     rows = np.argsort(windows, kind="stable")[np.count_nonzero(windows == NO_ROW) :]
-    sizes = np.bincount(windows[rows], minlength=golden.size_bytes // row_bytes // window_rows + 1)
+    sizes = np.bincount(windows[rows], minlength=golden.rows // window_rows + 1)
     starts = np.cumsum(sizes) - sizes
     with storage.backend("the temporary folder"), TemporaryFile() as spilled:
         filled = starts.copy()
-        for start, block in test.blocks(WINDOW_BYTES):
+        for start, block in test.blocks(window_rows):
             of_block = windows[start : start + len(block)]
             order = np.argsort(of_block, kind="stable")
             numbers, firsts = np.unique(of_block[order], return_index=True)
@@ -90,7 +95,7 @@ def _pairs_through_a_file(test: Slot, golden: Slot, join: Join) -> Iterator[_Pai
                     spilled.write(block[members].data)
                     filled[window] += len(members)
         spilled.seek(0)
-        for window, (start, block) in enumerate(golden.blocks(WINDOW_BYTES)):
+        for window, (start, block) in enumerate(golden.blocks(window_rows)):
             members = rows[starts[window] : starts[window] + sizes[window]]
             theirs = np.frombuffer(spilled.read(len(members) * row_bytes), VALUE).reshape(-1, test.dim)
             yield _Pairs(theirs, block, join.partners[members] - start, join.keys[members])
@@ -98,6 +103,10 @@ def _pairs_through_a_file(test: Slot, golden: Slot, join: Join) -> Iterator[_Pai
 
 def _pairs(test: Slot, golden: Slot, join: Join) -> Iterator[_Pairs]:
     """The test side is never mapped: a mapped file that a new save cuts short would kill the process."""
+    if test.rows == golden.rows and np.array_equal(join.partners, np.arange(test.rows)):
+        for (start, block), (_, theirs) in zip(test.blocks(), golden.blocks(), strict=True):
+            yield _Pairs(block, theirs, np.arange(len(block)), join.keys[start : start + len(block)])
+        return
     if (all_golden := golden.mapped() if _fits_in_memory(golden.size_bytes) else None) is None:
         yield from _pairs_through_a_file(test, golden, join)
         return
@@ -112,22 +121,14 @@ def _pairs(test: Slot, golden: Slot, join: Join) -> Iterator[_Pairs]:
         )
 
 
-def _compare_pairs(pairs: _Pairs, closeness: Closeness, max_magnitude: float) -> Differences:
-    """Equal rows of ordinary numbers, which are the most, need only their norm."""
-    total, step = Differences(), max(1, STEP_BYTES // (pairs.test.shape[1] * VALUE.itemsize))
+def _compare_pairs(pairs: _Pairs, bounds: Bounds, so_far: Differences) -> Differences:
+    found = QuickDifferences(bounds, so_far.worst, so_far.maxima.get("max_rel_diff", 0))
+    step = max(1, STEP_BYTES // (pairs.test.shape[1] * VALUE.itemsize))
     with np.errstate(all="ignore"):
-        squares = np.einsum("ij,ij->i", pairs.test, pairs.test)
-        is_plain = squares < np.float32(min(max_magnitude, 1e19) ** 2 / 2)
-    for start in range(0, len(pairs.test), step):
-        span = slice(start, start + step)
-        test, golden = pairs.test[span], pairs.golden.take(pairs.partners[span], axis=0, mode="clip")
-        if (is_unequal := test != golden).any():
-            is_plain[span] &= ~is_unequal.any(axis=1)
-        if not is_plain[span].all():
-            odd = ~is_plain[span]
-            total.add(Differences.of_rows(test[odd], golden[odd], pairs.keys[span][odd], closeness))
-    total.sums["equal"] = exact_sum(squares[is_plain])
-    return total
+        for start in range(0, len(pairs.test), step):
+            span = slice(start, start + step)
+            found.add(pairs.test[span], pairs.golden.take(pairs.partners[span], axis=0, mode="clip"), pairs.keys[span])
+    return found.result()
 
 
 @dataclass(frozen=True)
@@ -139,18 +140,22 @@ class TableComparison:
     max_magnitude: float
     max_keys: int
     ranks: int | None
+    feature_map: FileInfo | None
 
-    def _compare_slot(self, name: str, join: Join, threads: int) -> dict[str, Any]:
+    def _compare_slot(self, name: str, join: Join, names: KeyNames | None, threads: int) -> dict[str, Any]:
         test, golden, total = self.test.slots[name], self.golden.slots[name], Differences()
         dims = {"dim_test": test.dim, "dim_golden": golden.dim}
         if test.dim != golden.dim:
             return dims
+        coarser = max(test.dtype, golden.dtype, key=FLOATS.index)
         if join.facts["keys_shared"]:
-            compare = partial(_compare_pairs, closeness=self.closeness[name], max_magnitude=self.max_magnitude)
+            bounds = Bounds(self.closeness[name], ROUNDING[coarser], self.max_magnitude)
+            compare = partial(_compare_pairs, bounds=bounds, so_far=total)
             for part in map_in_order(compare, _pairs(test, golden, join), threads):
                 total.add(part)
         facts = total.describe(join.facts["keys_shared"] * test.dim, self.max_keys, self.ranks)
-        return dims | facts | {"has_huge_value": total.maxima.get("largest", 0) > self.max_magnitude}
+        facts |= {"keys_by_column": names.count_by_column(total.bad_keys())} if names else {}
+        return dims | facts | {"type": coarser, "has_huge_value": total.maxima.get("largest", 0) > self.max_magnitude}
 
     def run(self, threads: int) -> dict[str, Any]:
         join, ours, theirs = (
@@ -158,13 +163,14 @@ class TableComparison:
             self.test.slots,
             self.golden.slots,
         )
-        shared = [name for name in ours if name in theirs]
+        shared, names = [name for name in ours if name in theirs], KeyNames.of(self.feature_map, self.test.name)
         # Slots side by side need no hand-over of blocks between threads, so they come first.
         with ThreadPoolExecutor(threads) as pool:
-            each = partial(self._compare_slot, join=join, threads=1 if len(shared) >= threads else threads)
+            each = partial(self._compare_slot, join=join, names=names, threads=1 if len(shared) >= threads else threads)
             slots = [pool.submit(copy_context().run, each, name) for name in shared]
-        return join.facts | {
+        facts = join.facts | {
             "slots_only_in_test": sorted(ours.keys() - theirs),
             "slots_only_in_golden": sorted(theirs.keys() - ours),
             "slots": {name: slot.result() for name, slot in zip(shared, slots, strict=True)},
         }
+        return facts | ({"key_names": names.describe(reported_keys(facts))} if names else {})

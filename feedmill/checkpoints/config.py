@@ -46,11 +46,11 @@ class DiffConfig(RunSettings):
     input_key = "test"
 
     test: Annotated[DumpPath, NOT_IN_KEY]
-    """The dump to check: a checkpoint folder, or a folder that holds some. Local, `s3://` or any fsspec scheme."""
+    """The dump to check: a checkpoint of a known format, or a folder of those. Local, `s3://` or any fsspec scheme."""
     golden: Annotated[DumpPath | None, NOT_IN_KEY] = None
     """The dump to compare with. It may hold `{step}`. Without it, the check is of health alone."""
     previous: Annotated[StepOrPath | None, NOT_IN_KEY] = None
-    """An earlier step of `test`, or an earlier checkpoint's path, to report drift since. It gets no verdict."""
+    """An earlier step of `test`, or an earlier checkpoint's path, to report drift since."""
     step: Annotated[int | None, NOT_IN_KEY] = Field(None, ge=0)
     """The step to check. By default every step."""
     rank: Annotated[int | None, NOT_IN_KEY] = Field(None, ge=0)
@@ -63,8 +63,14 @@ class DiffConfig(RunSettings):
     """See `rtol`."""
     equal_nan: bool = False
     """Let NaN match NaN."""
+    allow_infinity: Annotated[bool, NOT_IN_KEY] = False
+    """Let infinity pass as healthy, and as a match if both sides have it."""
     tolerances: Annotated[dict[str, Tolerance] | None, AS_JSON] = None
     """Those three keys for a `table`, a `table/slot`, a variable, a feature or `loss`. `*` is a wildcard."""
+    tables: Annotated[dict[Text, Text | None] | None, AS_JSON, NOT_IN_KEY] = None
+    """The golden side's name for a `table` or `table/slot` of `test`. Null leaves one out, and may have a `*`."""
+    feature_map: Annotated[Location | None, NOT_IN_KEY] = None
+    """A feature map of `records`, or its output folder, to name the column and value behind each reported key."""
     min_key_overlap: Annotated[Share, NOT_IN_KEY] = 1.0
     """The least share of a table's keys that both sides must have."""
     max_magnitude: Annotated[Bound, NOT_IN_KEY] = 1e30
@@ -78,7 +84,7 @@ class DiffConfig(RunSettings):
 
     def tolerance_keys(self, name: str) -> list[str]:
         """The keys of `tolerances` that apply to a `table/slot` or another name, the most exact one last."""
-        names = (name, name.partition("/")[0])
+        names = (name, name.partition("/")[0], name.rpartition("/")[0])
         keys = [key for key in self.tolerances or {} if any(key == each or fnmatchcase(each, key) for each in names)]
         return sorted(keys, key=lambda key: (key == name, "/" in key, "*" not in key))
 
@@ -111,6 +117,10 @@ class CheckpointConfig(DiffConfig, JobConfig):
     """How long no file may change for the dump to count as quiet."""
     timeout_seconds: Annotated[Bound, NOT_IN_KEY] = 600
     """How long to wait before the verdict is `incomplete`."""
+    earlier_report: Annotated[Location | None, NOT_IN_KEY] = None
+    """The `output` of an earlier step's check, whose figures this one is compared with. A watch sets it."""
+    listing: Annotated[Text | None, NOT_IN_KEY] = None
+    """The hash of the files that a watch has seen finished. If they are others now, the verdict is `incomplete`."""
 
     @property
     def target(self) -> Output:

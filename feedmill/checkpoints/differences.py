@@ -11,11 +11,17 @@ import numpy as np
 from feedmill.checkpoints.config import Closeness
 from feedmill.core.arrays import Array
 
-# PyTorch's defaults for float32: what another order of additions may cause.
-ROUNDING = Closeness(rtol=1.3e-6, atol=1e-5, equal_nan=True)
+ROUNDING = {
+    dtype: Closeness(rtol=rtol, atol=1e-5, equal_nan=False)
+    for dtype, rtol in {"float32": 1.3e-6, "float16": 1e-3, "bfloat16": 1.6e-2}.items()
+}
+"""PyTorch's defaults for each type: what another order of additions may cause."""
 RELATIVE_LIMITS = {"share_within_0.1%": 0.001, "share_within_0.5%": 0.005}
 WORST_ROWS, SHOWN_COLUMNS = 5, 64
 LEAST_POWER = -50
+
+WorstRow = tuple[float, int, int, Array, Array]
+"""Its largest difference as a negative number, its key, that column, and the row on each side."""
 
 
 def widened(values: Array) -> Array:
@@ -33,6 +39,8 @@ def is_close(test: Array, golden: Array, closeness: Closeness) -> Array:
 
 def exact_sum(values: Array) -> Fraction:
     """Of finite numbers, without the rounding that would make their order matter."""
+    if values.dtype == np.float32 and len(values) < 2**29:  # float64 adds these exactly, if their exponent is the same
+        values = np.bincount(values.view(np.uint32) >> 23 & 255, values)
     mantissas, exponents = np.frexp(values.astype(np.float64, copy=False))
     high, least = np.floor(mantissas * 2.0**27), int(exponents.min(initial=0))
     halves = (np.bincount(exponents - least, half) for half in (high, (mantissas * 2.0**27 - high) * 2.0**26))
@@ -45,10 +53,17 @@ def strict_number(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def round_up(value: float) -> float:
-    """To two digits, and a little more, so that a printed tolerance passes."""
-    unit = 10.0 ** (math.floor(math.log10(value)) - 1) if value else 0
-    return float(f"{(math.floor(value / unit + 1e-9) + 1) * unit:.2g}") if value else 0.0
+@dataclass(frozen=True)
+class Bounds:
+    closeness: Closeness
+    rounding: Closeness
+    max_magnitude: float
+
+
+def worst_rows(gaps: Array, keys: Array, test: Array, golden: Array) -> list[WorstRow]:
+    row_gaps = gaps.max(axis=1)
+    rows = (row for row in np.lexsort((keys, -row_gaps))[:WORST_ROWS] if row_gaps[row])
+    return [(-float(row_gaps[r]), int(keys[r]), int(gaps[r].argmax()), test[r].copy(), golden[r].copy()) for r in rows]
 
 
 @dataclass
@@ -60,8 +75,7 @@ class Differences:
     maxima: dict[str, float] = field(default_factory=dict)
     powers: Counter[int] = field(default_factory=Counter)
     mismatched_keys: list[Array] = field(default_factory=list)
-    worst: list[tuple[float, int, int, Array, Array]] = field(default_factory=list)
-    """The largest difference as a negative number, the key, the column and both rows."""
+    worst: list[WorstRow] = field(default_factory=list)
 
     def add(self, other: "Differences") -> None:
         self.counts.update(other.counts)
@@ -69,17 +83,24 @@ class Differences:
         self.sums |= {name: self.sums.get(name, 0) + value for name, value in other.sums.items()}
         self.maxima |= {name: max(self.maxima.get(name, 0), value) for name, value in other.maxima.items()}
         self.mismatched_keys += other.mismatched_keys
-        self.worst = sorted(self.worst + other.worst, key=lambda row: row[:2])[:WORST_ROWS]
+        self.add_worst(other.worst)
+
+    def add_worst(self, rows: list[WorstRow]) -> None:
+        by_key = {row[1]: row for row in self.worst + rows}
+        self.worst = sorted(by_key.values(), key=lambda row: row[:2])[:WORST_ROWS]
+
+    def raise_maximum(self, name: str, value: float) -> None:
+        self.maxima[name] = max(self.maxima.get(name, 0), float(value))
 
     @classmethod
-    def of_rows(cls, test: Array, golden: Array, keys: Array, closeness: Closeness) -> "Differences":
-        """In float64, so only for the rows that need it."""
-        test, golden = widened(test), widened(golden)
+    def of_rows(cls, test: Array, golden: Array, keys: Array, bounds: Bounds) -> "Differences":
+        """In float64, for rows of any numbers."""
+        test, golden, closeness = widened(test), widened(golden), bounds.closeness
         is_finite, is_mismatch = np.isfinite(test) & np.isfinite(golden), ~is_close(test, golden, closeness)
         counts = {
             "elements_unequal": test != golden,
             "elements_mismatched": is_mismatch,
-            "keys_beyond_rounding": (is_mismatch & ~is_close(test, golden, ROUNDING)).any(axis=1),
+            "keys_beyond_rounding": (is_mismatch & ~is_close(test, golden, bounds.rounding)).any(axis=1),
         }
         shown = test, golden
         if not is_finite.all():
@@ -100,8 +121,6 @@ class Differences:
             "largest": max(np.abs(test).max(), sizes.max()),
         }
         terms = {"gaps": gaps, "squared_gaps": gaps**2, "test": test**2, "golden": golden**2, "products": test * golden}
-        row_gaps = gaps.max(axis=1)
-        worst = [row for row in np.lexsort((keys, -row_gaps))[:WORST_ROWS] if row_gaps[row]]
         powers = np.bincount((np.floor(np.log10(gaps[gaps > 0])) - LEAST_POWER).astype(np.intp))
         return cls(
             Counter({name: int(np.count_nonzero(flags)) for name, flags in counts.items()}),
@@ -109,21 +128,27 @@ class Differences:
             {name: float(value) for name, value in maxima.items()},
             Counter({int(power) + LEAST_POWER: int(powers[power]) for power in np.flatnonzero(powers)}),
             [keys[is_mismatch.any(axis=1)]],
-            [
-                (-float(row_gaps[r]), int(keys[r]), int(gaps[r].argmax()), shown[0][r].copy(), shown[1][r].copy())
-                for r in worst
-            ],
+            worst_rows(gaps, keys, *shown),
         )
+
+    def _sum(self, name: str) -> Fraction:
+        return self.sums.get(name, Fraction()) + self.sums.get("equal", 0)
 
     def _cosine(self) -> float | None:
-        equal = self.sums.get("equal", 0)
-        test, golden, products = (self.sums.get(name, 0) + equal for name in ("test", "golden", "products"))
-        return (
-            math.copysign(math.sqrt(Fraction(products) ** 2 / (test * golden)), products) if test and golden else None
-        )
+        test, golden, products = map(self._sum, ("test", "golden", "products"))
+        return math.copysign(min(math.sqrt(products**2 / (test * golden)), 1), products) if test and golden else None
+
+    def _least_atol(self) -> float:
+        """With room for float32's error, so that it does pass."""
+        least = self.maxima.get("least_atol", 0.0)
+        return least - 2e-7 * self.worst[0][0] if least > 0 else 0.0
+
+    def bad_keys(self) -> Array:
+        return np.concatenate([np.empty(0, np.int64), *self.mismatched_keys])
 
     def describe(self, elements: int, max_keys: int, ranks: int | None) -> dict[str, Any]:
-        counts, keys = self.counts, np.sort(np.concatenate([np.empty(0, np.int64), *self.mismatched_keys]))
+        counts, keys = self.counts, self.bad_keys()
+        firsts = np.sort(np.partition(keys, max_keys)[:max_keys] if len(keys) > max_keys else keys)
         finite = elements - counts["not_finite"]
         worst = [
             {"key": str(key), "abs_diff": -gap, "column": column}
@@ -150,15 +175,17 @@ class Differences:
         return {
             "elements_compared": elements,
             **{name: counts[name] for name in plain},
-            "keys_mismatched": list(map(str, keys[:max_keys].tolist())),
+            "keys_mismatched": list(map(str, firsts.tolist())),
             "keys_mismatched_count": len(keys),
             "keys_mismatched_by_rank": by_rank,
             "max_abs_diff": -self.worst[0][0] if self.worst else 0.0,
             "max_abs_at": largest,
             "max_rel_diff": self.maxima.get("max_rel_diff", 0.0),
-            "least_atol": None if counts["incurable"] else max(self.maxima.get("least_atol", 0.0), 0.0),
+            "least_atol": None if counts["incurable"] else self._least_atol(),
             "mean_abs_diff": float(self.sums.get("gaps", 0) / finite) if finite else None,
             "l2_distance": math.sqrt(self.sums.get("squared_gaps", 0)),
+            "l2_test": math.sqrt(self._sum("test")),
+            "l2_golden": math.sqrt(self._sum("golden")),
             "cosine": self._cosine(),
             **{name: 1 - counts[name] / finite if finite else None for name in RELATIVE_LIMITS},
             "histogram": {f"1e{power}": self.powers[power] for power in sorted(self.powers)},

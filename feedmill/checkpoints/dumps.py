@@ -7,14 +7,16 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+from feedmill.checkpoints.recognising import INDEX, METADATA, Listings, Recognised
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
-from feedmill.core.storage import FileInfo, Listing
+from feedmill.core.storage import FileInfo
 
 MODELS, BATCHES, LOSSES, INFO = "02dump_model", "01dump_dataset", "03dump_loss", "dump_info.json"
 SAVES = "model_index.json"
 CHECKPOINT_NAME = re.compile(r"(?P<delta>delta-)?sparse-(?P<name>.+?)(-(?P<step>\d+))?")
 _DENSE_NAME = re.compile(r".+?(-(?P<step>\d+))?\.index")
+_NUMBERED = re.compile(r"(?:.*(?:step|iter|iteration|epoch|ckpt|checkpoint|dump|save)[-_=]?)?([0-9]+)")
 _BATCH_NAME = re.compile(r"data_rank_(\d+)_batch_(\d+)_(.+)\.npy")
 _LOSS_NAME = re.compile(r"(\d+)_rank_loss\.json")
 
@@ -23,6 +25,13 @@ Step = int | None
 
 def _step_of(name: re.Match[str]) -> Step:
     return None if name["step"] is None else int(name["step"])
+
+
+def _number_of(uri: str, is_prefix: bool = False) -> Step:
+    """The step in a name such as `100`, `checkpoint-100` or `global_step100`."""
+    name = storage.name(uri).removesuffix(".safetensors").removesuffix(INDEX)
+    found = _NUMBERED.fullmatch(name) or (re.fullmatch(r".+-(\d+)", name) if is_prefix else None)
+    return int(found[1]) if found else None
 
 
 def read_json(uri: str) -> Any:
@@ -40,26 +49,62 @@ def read_saves(uri: str) -> list[tuple[str, int]]:
         return []
 
 
-class Dump:
-    """One look at a path. Each folder is listed once."""
+class Dump(Listings):
+    """One look at a path."""
 
     def __init__(self, path: str) -> None:
-        self.path, self._listings = path, dict[str, Listing]()
-        self._own_name = CHECKPOINT_NAME.fullmatch(storage.name(path))
+        super().__init__()
+        self.path, self._own_name = path, CHECKPOINT_NAME.fullmatch(storage.name(path))
 
-    def list_folder(self, folder: str) -> Listing:
-        if folder not in self._listings:
-            self._listings[folder] = storage.list_folder(folder)
-        return self._listings[folder]
+    @cached_property
+    def _names(self) -> set[str]:
+        listing = self.list_folder(self.path)
+        return {storage.name(uri) for uri in (*listing.folders, *(file.uri for file in listing.files))}
+
+    @cached_property
+    def has_recsdk_tables(self) -> bool:
+        folders = (uri for table in self.list_folder(self.path).folders for uri in self.list_folder(table).folders)
+        return any(storage.name(uri) in ("key", "rank0") for uri in folders)
+
+    @cached_property
+    def _is_recsdk(self) -> bool:
+        folders = map(storage.name, self.list_folder(self.path).folders)
+        if self._names & {MODELS, BATCHES, LOSSES, INFO} or any(map(CHECKPOINT_NAME.fullmatch, folders)):
+            return True
+        return storage.name(self.path) == MODELS or self.has_recsdk_tables
+
+    @cached_property
+    def _other_steps(self) -> list[tuple[Step, str]]:
+        """The numbered checkpoints of another format that the path holds: folders, files or prefixes."""
+        if self._is_recsdk:
+            return []
+        listing = self.list_folder(self.path)
+        files = [file.uri for file in listing.files if file.uri.endswith(".safetensors")]
+        if len(files) > 1 and None not in (numbers := list(map(_number_of, files))) and len(set(numbers)) == len(files):
+            return list(zip(numbers, files, strict=True))
+        if self.recognise_directly(self.path):
+            return []
+        prefixes = [file.uri.removesuffix(INDEX) for file in listing.files if file.uri.endswith(INDEX)]
+        numbered = [
+            (step, uri) for uri in listing.folders + prefixes if (step := _number_of(uri, uri in prefixes)) is not None
+        ]
+        return list(numbered) if any(self.recognise(uri) for _, uri in numbered) else []
+
+    def format_at(self, place: str) -> Recognised:
+        """Of a place that `checkpoint_folder` has given. An empty one may yet become RecSDK's."""
+        return (None if self._is_recsdk else self.recognise(place)) or Recognised("RecSDK", [])
+
+    @cached_property
+    def _is_other_checkpoint(self) -> bool:
+        return not self._other_steps and self.format_at(self.path).format != "RecSDK"
 
     @cached_property
     def is_checkpoint_folder(self) -> bool:
-        listing = self.list_folder(self.path)
-        names = {storage.name(uri) for uri in (*listing.folders, *(file.uri for file in listing.files))}
-        if names & {MODELS, BATCHES, LOSSES, INFO}:
+        """Whether the path is one checkpoint, and does not hold some."""
+        if self._other_steps or self._names & {MODELS, BATCHES, LOSSES, INFO}:
             return False
-        holds_steps = any(CHECKPOINT_NAME.fullmatch(name) or _DENSE_NAME.fullmatch(name) for name in names)
-        return not holds_steps or bool(self._own_name and self._own_name["step"])
+        holds_steps = any(CHECKPOINT_NAME.fullmatch(name) or _DENSE_NAME.fullmatch(name) for name in self._names)
+        return self._is_other_checkpoint or not holds_steps or bool(self._own_name and self._own_name["step"])
 
     @cached_property
     def root(self) -> str:
@@ -75,7 +120,7 @@ class Dump:
 
     @cached_property
     def info(self) -> dict[str, Any]:
-        info = read_json(storage.join(self.root, INFO))
+        info = None if self._is_other_checkpoint else read_json(storage.join(self.root, INFO))
         return info if isinstance(info, dict) else {}
 
     @property
@@ -88,11 +133,14 @@ class Dump:
 
     @property
     def own_step(self) -> Step:
+        if self._is_other_checkpoint:
+            return _number_of(self.path, is_prefix=not self._names and self.format_at(self.path).format == "TensorFlow")
         return _step_of(self._own_name) if self.is_checkpoint_folder and self._own_name else None
 
     def checkpoints(self) -> list[tuple[Step, str]]:
         folders = (uri for folder in self._model_folders for uri in self.list_folder(folder).folders)
-        return [(_step_of(name), uri) for uri in folders if (name := CHECKPOINT_NAME.fullmatch(storage.name(uri)))]
+        named = [(_step_of(name), uri) for uri in folders if (name := CHECKPOINT_NAME.fullmatch(storage.name(uri)))]
+        return self._other_steps or named
 
     def _dense_indexes(self) -> list[tuple[Step, FileInfo]]:
         files = (file for folder in self._model_folders for file in self.list_folder(folder).files)
@@ -117,10 +165,6 @@ class Dump:
         losses = (read_json(file.uri) for file in self.losses().values())
         return {int(step) for each in losses if isinstance(each, dict) for step in each if step.isdecimal()}
 
-    def files_below(self, folder: str) -> list[FileInfo]:
-        listing = self.list_folder(folder)
-        return listing.files + [file for below in listing.folders for file in self.files_below(below)]
-
     def checkpoint_folder(self, step: Step) -> str | None:
         if self.is_checkpoint_folder:
             return self.path if step is None or self.own_step in (None, step) else None
@@ -134,16 +178,22 @@ class Dump:
         """The step's `.index`, then its data files."""
         step = self.own_step if step is None else step
         found = [file for number, file in self._dense_indexes() if number == step]
+        if not self._is_recsdk and (place := self.checkpoint_folder(step)) and (other := self.format_at(place)).files:
+            found = other.files[:1] if other.format == "TensorFlow" else self.indexes_in(place)
         if self.is_checkpoint_folder and self._own_name and len(found) > 1:
             found = [file for file in found if storage.name(file.uri).startswith(f"{self._own_name['name']}-")]
         if len(found) > 1:
             raise ConfigError(
                 f"Both {found[0].uri} and {found[1].uri} are step {step}. Name the checkpoint folder itself."
             )
-        if not found:
-            return []
-        start = found[0].uri.removesuffix("index") + "data-"
-        return found + [file for file in self.list_folder(storage.parent(start)).files if file.uri.startswith(start)]
+        return self.with_data_files(found[0]) if found else []
+
+    def end_signal(self, step: Step) -> FileInfo | None:
+        """The file that the trainer writes last, if its format has one."""
+        held = self.format_at(self.checkpoint_folder(step) or self.path)
+        if held.format in ("RecSDK", "TensorFlow"):
+            return next(iter(self.dense_files(step)), None)
+        return next((file for file in held.files if storage.name(file.uri) == METADATA), None)
 
     def batches(self) -> dict[tuple[int, int], dict[str, FileInfo]]:
         """By rank and step, each feature's file."""

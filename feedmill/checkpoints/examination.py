@@ -8,9 +8,11 @@ from feedmill.checkpoints.arrays import PartCheck
 from feedmill.checkpoints.comparison import TableComparison
 from feedmill.checkpoints.config import PARTS, Closeness, DiffConfig, Part
 from feedmill.checkpoints.dumps import Step
+from feedmill.checkpoints.findings import Verdict
 from feedmill.checkpoints.health import TableCheck
-from feedmill.checkpoints.judging import NO_FACTS, Facts, StepJudge, conclude, drift
-from feedmill.checkpoints.survey import Side, Survey, take_survey
+from feedmill.checkpoints.history import StepPoint, check_course, point_of
+from feedmill.checkpoints.judging import NO_FACTS, Facts, Judged, StepJudge, conclude, drift
+from feedmill.checkpoints.survey import Survey, take_survey
 from feedmill.core.errors import MissingFileError, NotReadyError
 from feedmill.core.work.workers import threads_for
 
@@ -27,7 +29,7 @@ def _run(work: dict[Any, Work], run_all: RunAll) -> dict[Any, Facts]:
 def _table_checks(config: DiffConfig, survey: Survey) -> dict[Any, Work]:
     reads_rows = not config.golden and not survey.found.problems
     return {
-        (step, side, name): TableCheck(table, reads_rows and side == "test", config.max_keys)
+        (step, side, name): TableCheck(table, reads_rows and side == "test", config.max_keys, survey.feature_map)
         for step, sides in survey.steps.items()
         for side in sides
         for name, table in sides[side].whole_tables.items()
@@ -35,7 +37,7 @@ def _table_checks(config: DiffConfig, survey: Survey) -> dict[Any, Work]:
 
 
 def all_work(config: DiffConfig, survey: Survey) -> list[Work]:
-    comparisons = (work for step, sides in survey.steps.items() for _, work in _comparisons(config, step, sides))
+    comparisons = (work for step in survey.steps for _, work in _comparisons(config, survey, step))
     return [*_table_checks(config, survey).values(), *comparisons]
 
 
@@ -54,7 +56,8 @@ def _check_tables(config: DiffConfig, survey: Survey, run_all: RunAll) -> dict[t
     return checked
 
 
-def _comparisons(config: DiffConfig, step: Step, sides: dict[str, Side]) -> Iterator[tuple[Any, Work]]:
+def _comparisons(config: DiffConfig, survey: Survey, step: Step) -> Iterator[tuple[Any, Work]]:
+    sides = survey.steps[step]
     test, judged = sides["test"], {name: side for name, side in sides.items() if name != "previous"}
     for other in sorted(sides.keys() - {"test"}):
         for name, table in test.whole_tables.items():
@@ -62,18 +65,24 @@ def _comparisons(config: DiffConfig, step: Step, sides: dict[str, Side]) -> Iter
                 closeness = {
                     slot: EXACTLY if other == "previous" else config.closeness(f"{name}/{slot}") for slot in table.slots
                 }
-                limits = (config.max_magnitude, config.max_keys, config.ranks or test.dump.rank_count)
+                limits = (
+                    config.max_magnitude,
+                    config.max_keys,
+                    config.ranks or test.dump.rank_count,
+                    survey.feature_map,
+                )
                 yield (step, other, name), TableComparison(table, theirs, closeness, *limits)
     for part in test.parts:
         files, steps = {name: side.parts[part] for name, side in judged.items()}, {n: s.step for n, s in judged.items()}
         yield (step, "parts", part), PartCheck(part, files, steps, config)
 
 
-def _judge(config: DiffConfig, survey: Survey, run_all: RunAll) -> dict[Step, tuple[Facts, dict[Part, bool]]]:
+def _judge(config: DiffConfig, survey: Survey, run_all: RunAll, history: list[StepPoint]) -> dict[Step, Judged]:
+    """It adds each step to `history`."""
     checked = _check_tables(config, survey, run_all)
     if survey.found.problems:
         return {}
-    work = dict(pair for step, sides in survey.steps.items() for pair in _comparisons(config, step, sides))
+    work = dict(pair for step in survey.steps for pair in _comparisons(config, survey, step))
     compared, steps = _run(work, run_all), {}
     for step, sides in survey.steps.items():
         judge = StepJudge(config, sides, survey.found.at(step=step) if len(survey.steps) > 1 else survey.found)
@@ -82,10 +91,14 @@ def _judge(config: DiffConfig, survey: Survey, run_all: RunAll) -> dict[Step, tu
             results = checked if side == "test" else compared
             return {name: facts for (at, of, name), facts in results.items() if (at, of) == (step, side)}
 
-        facts, parts = dict(NO_FACTS), dict[Part, bool]()
+        facts, parts = dict(NO_FACTS), dict[Part, Verdict]()
         for part in PARTS:
             if part == "sparse" and sides["test"].has_sparse_part:
-                more, parts[part] = judge.sparse(tables("golden" if config.golden else "test"))
+                now = point_of(sides["test"].step, own := tables("golden" if config.golden else "test"))
+                since = [point_of(sides["previous"].step, tables("previous"), "golden")] if "previous" in sides else []
+                has_died = check_course(now, since + history, set(sides["test"].tables), judge.found)
+                more, parts[part] = judge.sparse(own, has_died)
+                history.append(now)
             elif part in sides["test"].parts:
                 more, parts[part] = judge.arrays(part, compared[step, "parts", part])
             else:
@@ -93,22 +106,28 @@ def _judge(config: DiffConfig, survey: Survey, run_all: RunAll) -> dict[Step, tu
             facts |= more
         if "previous" in sides:
             facts["drift"] = drift(tables("previous"), sides["test"], sides["previous"])
-        steps[step] = facts, parts
+        steps[step] = Judged(facts, parts)
     return steps
 
 
-def examine(config: DiffConfig, survey: Survey, run_all: RunAll, look_again: Callable[[], Survey]) -> Facts:
+def examine(
+    config: DiffConfig,
+    survey: Survey,
+    run_all: RunAll,
+    look_again: Callable[[], Survey],
+    earlier: Sequence[StepPoint] = (),
+) -> Facts:
     """The report. A result counts only if the files are the same after reading as before."""
-    before = survey.fingerprint
+    before, history = survey.fingerprint, list(earlier)
     try:
-        steps, error = _judge(config, survey, run_all), None
+        steps, error = _judge(config, survey, run_all, history), None
     except (MissingFileError, NotReadyError) as raised:
         steps, error = {}, raised
     if look_again().fingerprint != before:
         survey.found.problem("changed", "The files changed while they were read.")
     elif error:
         raise error
-    return conclude(config, survey, steps)
+    return conclude(config, survey, steps, history)
 
 
 def diff(config: DiffConfig) -> Facts:

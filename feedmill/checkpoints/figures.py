@@ -26,6 +26,7 @@ class SlotFigures(TypedDict, total=False):
     max_abs_at: dict[str, Any] | None
     least_atol: float | str | None
     histogram: dict[str, int]
+    keys_by_column: dict[str, int]
 
 
 @with_config(extra="allow")
@@ -35,4 +36,12 @@ class TableFigures(TypedDict, total=False):
     key_overlap: float
     keys_only_in_test: Keys
     keys_only_in_golden: Keys
+    key_names: dict[str, dict[str, str | None]]
     slots: dict[str, SlotFigures]
+
+
+def reported_keys(table: dict[str, Any]) -> Keys:
+    lists = ("keys_only_in_test", "keys_only_in_golden", "keys_mismatched", "keys_not_finite")
+    places = [table, *table["slots"].values()]
+    worst = [row["key"] for each in places for row in each.get("worst_rows", ())]
+    return list(dict.fromkeys([key for each in places for name in lists for key in each.get(name, ())] + worst))

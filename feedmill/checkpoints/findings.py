@@ -20,6 +20,14 @@ Finding = dict[str, Any]
 """A `code` and a `message`, and where they apply: `side`, `step`, `table`, `slot` and figures."""
 
 
+class UnreadableError(Exception):
+    """It becomes a problem with this code."""
+
+    def __init__(self, code: str, uri: str, why: str) -> None:
+        super().__init__(f"{uri}: {why}.")
+        self.code, self.uri = code, uri
+
+
 @dataclass(frozen=True)
 class Findings:
     """Collects problems and warnings. `at` gives a view that adds a place to each."""

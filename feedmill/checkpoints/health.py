@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedmill.checkpoints.differences import exact_sum
-from feedmill.checkpoints.tables import Table
+from feedmill.checkpoints.figures import reported_keys
+from feedmill.checkpoints.key_names import KeyNames
+from feedmill.checkpoints.tables import Table, live_blocks
 from feedmill.core.arrays import Array
+from feedmill.core.storage import FileInfo
 from feedmill.core.work.workers import map_in_order
 
 
@@ -33,11 +36,13 @@ def _measure(block: Array) -> _Measured:
     return _Measured(counts, exact_sum(squares), *largest, is_row_finite)
 
 
-def _slot_health(table: Table, name: str, rows: Array, max_keys: int, threads: int) -> dict[str, Any]:
-    parts = list(map_in_order(_measure, table.live_blocks(name, rows), threads))
+def _slot_health(
+    table: Table, name: str, is_live: Array, names: KeyNames | None, max_keys: int, threads: int
+) -> dict[str, Any]:
+    parts = list(map_in_order(_measure, live_blocks(table.slots[name], is_live), threads))
     counts, keys = sum((part.counts for part in parts), Counter[str]()), np.empty(0, np.int64)
     if counts["nan"] or counts["inf"]:
-        keys = np.sort(table.stored_keys()[np.sort(rows)[~np.concatenate([part.is_row_finite for part in parts])]])
+        keys = np.sort(table.stored_keys()[is_live][~np.concatenate([part.is_row_finite for part in parts])])
     return {
         "dim": table.slots[name].dim,
         **{figure: counts[figure] for figure in ("nan", "inf", "zero_rows")},
@@ -46,7 +51,7 @@ def _slot_health(table: Table, name: str, rows: Array, max_keys: int, threads: i
         "max_magnitude": max((part.max_magnitude for part in parts), default=0.0),
         "l2_norm": math.sqrt(sum(part.sum_of_squares for part in parts)),
         "max_row_norm": math.sqrt(max((part.max_row_square for part in parts), default=0)),
-    }
+    } | ({"keys_by_column": names.count_by_column(keys)} if names else {})
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class TableCheck:
     table: Table
     reads_rows: bool
     max_keys: int
+    feature_map: FileInfo | None
 
     def run(self, threads: int) -> dict[str, Any]:
         repeated = np.empty(0, np.int64)
@@ -66,11 +72,11 @@ class TableCheck:
             "duplicate_keys_count": len(repeated),
         }
         if self.reads_rows and not len(repeated):
-            rows = self.table.index()[1]
-            facts |= {
-                "keys": len(rows),
-                "slots": {
-                    name: _slot_health(self.table, name, rows, self.max_keys, threads) for name in self.table.slots
-                },
+            is_live, names = self.table.live_rows(), KeyNames.of(self.feature_map, self.table.name)
+            slots = {
+                name: _slot_health(self.table, name, is_live, names, self.max_keys, threads)
+                for name in self.table.slots
             }
+            facts |= {"keys": int(is_live.sum()), "slots": slots}
+            facts |= {"key_names": names.describe(reported_keys(facts))} if names else {}
         return facts

@@ -8,7 +8,10 @@ from feedmill.core.report.manifest import Result
 
 class Checkpoint(Job[CheckpointConfig]):
     config, flow_path = CheckpointConfig, "feedmill.flows.checkpoints.checkpoint"
-    report_path, format_paths = "feedmill.checkpoints.report:CheckpointReport", ("feedmill.checkpoints.format:Dumps",)
+    report_path, format_paths = (
+        "feedmill.checkpoints.report:CheckpointReport",
+        ("feedmill.checkpoints.inspection:Dumps",),
+    )
 
     def dry_run(self, config: CheckpointConfig) -> DryRun:
         from feedmill.checkpoints.examination import all_work

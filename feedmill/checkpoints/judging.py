@@ -1,13 +1,14 @@
 """From the results of the work to a verdict and a report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from feedmill.checkpoints.config import DiffConfig, Part
-from feedmill.checkpoints.differences import round_up
+from feedmill.checkpoints.differences import ROUNDING
 from feedmill.checkpoints.dumps import Step
-from feedmill.checkpoints.findings import EXIT_STATUSES, Findings
+from feedmill.checkpoints.findings import EXIT_STATUSES, Findings, Verdict
+from feedmill.checkpoints.history import StepPoint
 from feedmill.checkpoints.survey import Side, Survey
 from feedmill.core.errors import ConfigError
 
@@ -16,8 +17,21 @@ ARRAYS_AS: dict[Part, str] = {"dense": "variables", "batch": "features", "loss":
 NO_FACTS: Facts = {"tables": {}, "tables_only_in_test": [], "tables_only_in_golden": []}
 
 
+@dataclass(frozen=True)
+class Judged:
+    """One step."""
+
+    facts: Facts
+    parts: dict[Part, Verdict]
+
+
 def _is_unhealthy(facts: Facts, config: DiffConfig) -> bool:
-    return bool(facts["nan"] or facts["inf"] or facts["max_magnitude"] > config.max_magnitude)
+    """Of an array or a slot. One that was compared has matched, so only its infinities are left to object to."""
+    if "nan" not in facts:
+        return bool(facts.get("inf_test")) and not config.allow_infinity
+    return bool(
+        facts["nan"] or (facts["inf"] and not config.allow_infinity) or facts["max_magnitude"] > config.max_magnitude
+    )
 
 
 def _differs(facts: Facts) -> bool:
@@ -63,8 +77,13 @@ class StepJudge:
         if figures.get("has_huge_value"):
             self.found.warn("huge_value", f"{name} holds a value beyond {self.config.max_magnitude:g}.")
 
-    def sparse(self, tables: Facts) -> tuple[Facts, bool]:
-        """The facts, and whether they fail."""
+    def _verdict(self, differs: bool, figures: Iterable[Facts], has_died: bool = False) -> Verdict:
+        if differs:
+            return "mismatch"
+        is_unhealthy = has_died or any(_is_unhealthy(each, self.config) for each in figures)
+        return "unhealthy" if is_unhealthy else "match" if "golden" in self.sides else "healthy"
+
+    def sparse(self, tables: Facts, has_died: bool) -> tuple[Facts, Verdict]:
         test, golden = self.sides["test"], self.sides.get("golden")
         empty = [
             name
@@ -74,10 +93,8 @@ class StepJudge:
         for name in empty:
             self.found.at(table=name).warn("empty_table", f"Table {name} has no key.")
         slots = {f"{name}/{slot}": each for name, table in tables.items() for slot, each in table["slots"].items()}
-        facts = NO_FACTS | {"tables": tables}
-        if golden is None:
-            fails = any(_is_unhealthy(figures, self.config) for figures in slots.values())
-        else:
+        facts, fails = NO_FACTS | {"tables": tables}, False
+        if golden:
             facts["tables_only_in_test"] = sorted(test.tables.keys() - golden.tables)
             facts["tables_only_in_golden"] = sorted(golden.tables.keys() - test.tables)
             for name, figures in slots.items():
@@ -87,20 +104,24 @@ class StepJudge:
                 has_lone_slots = bool(table["slots_only_in_test"] or table["slots_only_in_golden"])
                 fails |= _shares_too_few_keys(table, self.config) or has_lone_slots
         if not fails and len(empty) == len(tables):
-            self.found.problem("nothing_compared", f"Every table of {test.dump.path} is empty, so nothing was checked.")
-        return facts, fails
+            self.found.problem(
+                "nothing_compared", f"Every table of {test.dump.path} is empty or left out, so nothing was checked."
+            )
+        return facts, self._verdict(fails, slots.values(), has_died)
 
-    def arrays(self, part: Part, result: Facts) -> tuple[Facts, bool]:
+    def arrays(self, part: Part, result: Facts) -> tuple[Facts, Verdict]:
         if problem := result.get("problem"):
             self.found.at(part=part, side=problem["side"]).problem(problem["code"], problem["message"])
-            return {}, False
+            return {}, "invalid"
         name, arrays = ARRAYS_AS[part], result["arrays"]
         if "golden" not in self.sides:
-            return {name: arrays}, any(_is_unhealthy(figures, self.config) for figures in arrays.values())
+            return {name: arrays}, self._verdict(False, arrays.values())
         for array, figures in arrays.items():
             self._warn_of_values(array, figures)
         only = {f"{name}_{side}": result[side] for side in ("only_in_test", "only_in_golden")}
-        return {name: arrays} | only, any(only.values()) or any(map(_differs, arrays.values()))
+        differs = any(only.values()) or any(map(_differs, arrays.values()))
+        # A batch is input, in which infinity may be meant.
+        return {name: arrays} | only, self._verdict(differs, () if part == "batch" else arrays.values())
 
 
 def _tolerated(facts: Facts) -> Iterator[tuple[str, Facts]]:
@@ -111,35 +132,51 @@ def _tolerated(facts: Facts) -> Iterator[tuple[str, Facts]]:
         yield from ((name.partition("@rank")[0], figures) for name, figures in facts.get(kind, {}).items())
 
 
-def _passing_config(config: DiffConfig, steps: list[Facts]) -> Facts | None:
-    """The settings under which all steps would match, if there are any."""
-    tables = [table for facts in steps for table in facts["tables"].values()]
-    one_sided = [
-        value for facts in [*steps, *tables] for key, value in facts.items() if "_only_in_" in key and "keys" not in key
-    ]
-    differing = [(name, own.get("least_atol")) for facts in steps for name, own in _tolerated(facts) if _differs(own)]
-    overlap = min((table["key_overlap"] for table in tables), default=1)
-    if any(one_sided) or not overlap or not all(isinstance(atol, float) for _, atol in differing):
-        return None
+def _is_only_rounding(facts: Facts, part: Part, config: DiffConfig) -> bool:
+    """Of a part that is a mismatch."""
+    kind = ARRAYS_AS.get(part, "tables")
+    tables = facts["tables"].values() if part == "sparse" else ()
+    figures = [each for table in tables for each in table["slots"].values()] if tables else facts[kind].values()
+    sides = ("only_in_test", "only_in_golden")
+    lone = [facts[f"{kind}_{side}"] for side in sides] + [table[f"slots_{side}"] for table in tables for side in sides]
+    if part != "batch" and any(_is_unhealthy(each, config) for each in figures):
+        return False
+    if any(lone) or any(_shares_too_few_keys(table, config) for table in tables):
+        return False
+    beyond = (
+        each.get("keys_beyond_rounding", each.get("elements_beyond_rounding", 1)) for each in filter(_differs, figures)
+    )
+    return not any(beyond)
+
+
+def _passing_config(config: DiffConfig, steps: list[Facts]) -> Facts:
+    """The settings in force, with room for rounding in each slot and array that differs by that alone."""
     tolerances = {name: each.model_dump(exclude_none=True) for name, each in (config.tolerances or {}).items()}
-    for name, atol in sorted(differing):
-        tolerances[name] = tolerances.get(name, {}) | {"atol": round_up(atol or 0)}
-    least_overlap = min(int(overlap * 10**4) / 10**4, config.min_key_overlap)
-    settings = config.model_copy(update={"min_key_overlap": least_overlap})
-    in_force = settings.model_dump(include={"rtol", "atol", "equal_nan", "min_key_overlap"}, exclude_defaults=True)
-    return in_force | ({"tolerances": tolerances} if tolerances else {})
+    for name, figures in (pair for facts in steps for pair in _tolerated(facts) if _differs(pair[1])):
+        own, rounding = config.closeness(name), ROUNDING[figures["type"]]
+        wider = {"rtol": max(own.rtol, rounding.rtol), "atol": max(own.atol, rounding.atol)}
+        tolerances[name] = tolerances.get(name, {}) | wider
+    kept = {"rtol", "atol", "equal_nan", "allow_infinity", "min_key_overlap", "tables"}
+    return config.model_dump(include=kept, exclude_defaults=True) | {"tolerances": tolerances}
 
 
-def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, tuple[Facts, dict[Part, bool]]]) -> Facts:
-    """`steps` has each step's facts, and for each part whether it fails."""
-    found, good, bad = survey.found, *(("match", "mismatch") if config.golden else ("healthy", "unhealthy"))
+def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, Judged], history: list[StepPoint]) -> Facts:
+    found = survey.found
     steps = {} if found.problems else steps
-    failures = [(step, part) for step, (_, parts) in steps.items() for part, fails in parts.items() if fails]
-    unusable = "incomplete" if found.may_pass_with_time else "invalid"
-    verdict: Any = unusable if found.problems else bad if failures else good
-    with_tables = [step for step, sides in survey.steps.items() if sides["test"].has_sparse_part]
-    shown = failures[0][0] if failures else (with_tables or list(survey.steps))[-1]
-    all_facts = [facts for facts, _ in steps.values()]
+    failures = [(step, part) for step in steps for part, verdict in steps[step].parts.items() if EXIT_STATUSES[verdict]]
+    faults = [
+        (step, part)
+        for step, part in failures
+        if steps[step].parts[part] == "unhealthy" or not _is_only_rounding(steps[step].facts, part, config)
+    ]
+    verdict: Verdict = "match" if config.golden else "healthy"
+    shown = ([step for step, sides in survey.steps.items() if sides["test"].has_sparse_part] or list(survey.steps))[-1]
+    if found.problems:
+        verdict = "incomplete" if found.may_pass_with_time else "invalid"
+    elif failures:
+        shown, part = (faults or failures)[0]
+        verdict = steps[shown].parts[part]
+    all_facts = [each.facts for each in steps.values()]
     used = (
         {key for facts in all_facts for name, _ in _tolerated(facts) for key in config.tolerance_keys(name)}
         if config.golden
@@ -158,17 +195,16 @@ def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, tuple[Facts, 
         "problems": found.problems,
         "warnings": sorted({warning["code"] for warning in found.warnings}),
         "notes": found.warnings,
-        "steps": [
-            {"step": step, "parts": {part: bad if fails else good for part, fails in parts.items()}}
-            for step, (_, parts) in steps.items()
-        ],
+        "steps": [{"step": step, "parts": each.parts} for step, each in steps.items()],
+        "history": history if steps else [],
         "first_divergence": {"step": failures[0][0], "part": failures[0][1]} if failures else None,
-        "passing_config": _passing_config(config, all_facts) if verdict == "mismatch" else None,
+        "first_beyond_rounding": {"step": faults[0][0], "part": faults[0][1]} if faults else None,
+        "passing_config": _passing_config(config, all_facts) if failures and not faults else None,
         "task_config_differences": {
             key: {"test": repr(test.get(key)), "golden": repr(golden.get(key))}
             for key in (test | golden if test and golden else ())
             if test.get(key) != golden.get(key)
         },
         "step": shown,
-        **(steps[shown][0] if steps else NO_FACTS),
+        **(steps[shown].facts if steps else NO_FACTS),
     }

@@ -11,14 +11,17 @@ from feedmill.checkpoints.arrays import PartCheck
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
 from feedmill.checkpoints.examination import Work
 from feedmill.checkpoints.health import TableCheck
+from feedmill.checkpoints.history import MOST_EARLIER_STEPS, StepPoint
 from feedmill.checkpoints.judging import Facts
-from feedmill.checkpoints.survey import STEP_PLACEHOLDER
+from feedmill.checkpoints.survey import STEP_PLACEHOLDER, Survey
+from feedmill.core.errors import ConfigError
+from feedmill.core.publish.outputs import Output
 from feedmill.core.reading.listing import check_unchanged
 from feedmill.core.storage import FileInfo
 from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.core.work.units import Unit
 
-STAGE_VERSION = 2
+STAGE_VERSION = 3
 FACTS_ROLE, EXPORT_FOLDER = "facts", "export"
 
 
@@ -64,7 +67,9 @@ class CheckUnit(Unit):
 
     @property
     def size_bytes(self) -> int:
-        return sum(file.size_bytes for file in self.files)
+        if isinstance(work := self.work, PartCheck):
+            return sum(file.size_bytes for file in self.files)
+        return work.table.size_bytes if isinstance(work, TableCheck) else work.test.size_bytes + work.golden.size_bytes
 
     def key(self) -> str:
         return self.stage.key(identity(self.work))
@@ -79,6 +84,17 @@ class CheckUnit(Unit):
         check_unchanged(self.files)
         files.put(FACTS_ROLE, json.dumps(self.facts).encode())
         return Tally()
+
+
+def earlier_steps(config: CheckpointConfig, survey: Survey) -> list[StepPoint]:
+    """The figures in `earlier_report`, of the steps before this run's."""
+    if not config.earlier_report:
+        return []
+    if not (manifest := Output.in_folder(config.earlier_report, "checkpoint").read_manifest()):
+        raise ConfigError(f"earlier_report: {config.earlier_report} holds no report of feedmill checkpoint.")
+    first = next(iter(survey.steps.values()))["test"].step
+    points = getattr(manifest, "history", [])
+    return [each for each in points if None in (first, each["step"]) or each["step"] < first][-MOST_EARLIER_STEPS:]
 
 
 def refuse_writing_into_inputs(config: CheckpointConfig) -> None:

@@ -1,5 +1,6 @@
 """The end of a checkpoint run: its report, and publishing."""
 
+import re
 from functools import partial
 
 from feedmill.checkpoints.config import CheckpointConfig
@@ -17,11 +18,18 @@ from feedmill.core.work.units import Done, count_reuse
 from feedmill.core.work.workers import threads_for
 
 
+def _file_name(table: str) -> str:
+    """A tensor's name may be any text."""
+    return re.sub(r"^\.|[/\x00-\x1f]|%(?=[0-9A-F]{2})", lambda found: f"%{ord(found[0]):02X}", table) + ".parquet"
+
+
 def _count_keys(tables: list[Table], outcomes: list[Done[CheckUnit]]) -> int:
     """As their checks found them. No check counts the keys of a table that the golden side lacks."""
-    units = (item.unit for item in outcomes)
-    counted = {one.files[0].uri: one.facts[key] for one in units for key in one.facts.keys() & {"keys", "keys_test"}}
-    return sum(counted.get(table.files[0].uri) or len(table.index()[1]) for table in tables)
+    counted = {}
+    for unit in (item.unit for item in outcomes):
+        for key in unit.facts.keys() & {"keys", "keys_test"}:
+            counted[unit.files[0].uri, unit.name.partition(" ")[2]] = unit.facts[key]
+    return sum(counted.get((table.files[0].uri, table.name)) or int(table.live_rows().sum()) for table in tables)
 
 
 def publish_report(
@@ -31,7 +39,7 @@ def publish_report(
     tables = dict[str, Table]()
     for step, sides in survey.steps.items():
         folder = EXPORT_FOLDER if len(survey.steps) == 1 else f"{EXPORT_FOLDER}/step-{step}"
-        tables |= {f"{folder}/{name}.parquet": table for name, table in sides["test"].whole_tables.items()}
+        tables |= {f"{folder}/{_file_name(name)}": table for name, table in sides["test"].whole_tables.items()}
     exports = {
         path: NewFile(key_of(identity(table)), partial(write_export, table))
         for path, table in tables.items()

@@ -38,7 +38,7 @@ def _has_trainers_signal(side: Side, is_whole_dump: bool) -> bool:
         is_parsed = len(losses) >= dump.rank_count and all(isinstance(read_json(file.uri), dict) for file in losses)
         return is_parsed and _is_last(max(losses, key=lambda file: file.changed_ns), side.files)
     sparse = [file for table in side.whole_tables.values() for file in table.files]
-    return any(_is_last(index, sparse) for index in dump.dense_files(side.step)[:1])
+    return bool((signal := dump.end_signal(side.step)) and _is_last(signal, sparse))
 
 
 def _lacks_something(sides: dict[str, Side]) -> bool:
@@ -97,6 +97,10 @@ def wait_until_ready(config: CheckpointConfig, deadline: float) -> Survey:
                 raise
             time.sleep(FIRST_POLL_SECONDS)
             continue
+        if config.listing not in (None, survey.listing):
+            survey.found.at(side="test").problem(
+                "changed", "The files have changed since they were seen to be finished."
+            )
         files = _watched_files(survey)
         if seen != (state := [[(file.uri, file.version) for file in files], survey.found.problems]):
             seen, since = state, time.monotonic()

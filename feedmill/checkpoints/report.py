@@ -10,13 +10,17 @@ from typing_extensions import TypedDict
 from feedmill.checkpoints.config import Part
 from feedmill.checkpoints.figures import SlotFigures, TableFigures
 from feedmill.checkpoints.findings import EXIT_STATUSES, Finding, Verdict
+from feedmill.checkpoints.history import StepPoint
 from feedmill.checkpoints.judging import Facts
+from feedmill.checkpoints.tables import EMBEDDING
 from feedmill.core.errors import ExitStatus
 from feedmill.core.publish.outputs import PAGE
 from feedmill.core.report.manifest import FORMAT_VERSION, FailedRunError, Report, Result
-from feedmill.core.report.summaries import Bar, Chart, Summary, count, name_some
+from feedmill.core.report.summaries import Bar, Chart, Plot, Summary, count, name_some
 
 SHOWN_FINDINGS = 20
+OF_THE_COURSE = ("dead_table", "sudden_growth")
+"""The warnings that the summary itself has."""
 
 
 Absent = Field(None, exclude_if=lambda value: value is None)
@@ -33,7 +37,7 @@ class StepVerdicts(TypedDict):
 
 
 class DiffReport(Result):
-    """`tables` and the arrays are those of `step`: the first that diverges, or else the last."""
+    """`tables` and the arrays are of `step`: the first to fail beyond rounding, the first to fail, or the last."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -46,7 +50,9 @@ class DiffReport(Result):
     """The codes of `notes`."""
     notes: list[Finding]
     steps: list[StepVerdicts]
+    history: list[StepPoint] = []
     first_divergence: Divergence | None
+    first_beyond_rounding: Divergence | None = None
     passing_config: Facts | None
     task_config_differences: dict[str, dict[str, str]]
     step: int | None
@@ -60,7 +66,7 @@ class DiffReport(Result):
 
     def summarize(self) -> Summary:
         facts = self.model_dump(mode="json")
-        return Summary(list(describe(facts)), charts=_charts(facts["tables"]))
+        return Summary(list(describe(facts)), charts=_charts(facts["tables"]), plots=_plots(self.history))
 
     def warning_texts(self) -> list[str]:
         return [note["message"] for note in self.notes]
@@ -94,7 +100,8 @@ def _one_sided(facts: Facts, what: str, indent: str = "") -> Iterator[str]:
     for side in ("test", "golden"):
         if names := facts.get(f"{what}_only_in_{side}"):
             total = facts.get(f"{what}_only_in_{side}_count", len(names))
-            yield f"{indent}{what} only in {side} {_some(names, total)}"
+            shown = [_named(name, facts) for name in names[:5]]
+            yield f"{indent}{what} only in {side} {_some(shown, total)}"
 
 
 def _health(name: str, figures: Facts) -> str:
@@ -103,19 +110,42 @@ def _health(name: str, figures: Facts) -> str:
     return f"  {name}: {figures['nan']:,} NaN, {figures['inf']:,} infinite, largest {largest:.4g}{norm}"
 
 
-def _slot(name: str, slot: Facts, shared: int) -> Iterator[str]:
+def _named(key: str, table: Facts) -> str:
+    if not (names := table.get("key_names", {}).get(key)):
+        return key
+    value = (
+        "a reserved id" if "value" not in names else "missing" if names["value"] is None else f"{names['value']!r:.60}"
+    )
+    return f"{key} ({names['column']}: {value})"
+
+
+def _bad_keys(kind: str, slot: Facts, table: Facts) -> Iterator[str]:
+    if not (keys := slot.get(kind)):
+        return
+    yield f"    keys {_some([_named(key, table) for key in keys[:5]], slot[f'{kind}_count'])}"
+    columns = {column or "no column": number for column, number in slot.get("keys_by_column", {}).items()}
+    if len(columns) > 1:
+        yield f"    by column: {name_some([f'{number:,} in {column}' for column, number in columns.items()])}"
+    elif columns and slot[f"{kind}_count"] > 1:
+        yield f"    all of them belong to {next(iter(columns))}"
+
+
+def _slot(name: str, slot: Facts, table: Facts) -> Iterator[str]:
+    shared = table["keys_shared"]
     if "elements_compared" not in slot:
         yield f"  {name}: dim {slot['dim_test']} against {slot['dim_golden']}"
         return
     if not slot["elements_mismatched"]:
-        yield f"  {name}: " + (f"close, at most {slot['max_abs_diff']:.3g} apart" if slot["max_abs_diff"] else "equal")
+        how = f"close, at most {slot['max_abs_diff']:.3g} apart" if slot["max_abs_diff"] else "equal"
+        yield f"  {name}: {how}" + (f", but {slot['inf_test']:,} infinite on both sides" if slot["inf_test"] else "")
         return
     beyond = slot["keys_beyond_rounding"]
     cause = "no more than rounding" if not beyond else f"beyond rounding in {beyond:,} of {count(shared, 'row')}"
     yield f"  {name}: {slot['elements_mismatched']:,} of {slot['elements_compared']:,} elements differ, {cause}"
-    yield f"    keys {_some(slot['keys_mismatched'], slot['keys_mismatched_count'])}"
+    yield from _bad_keys("keys_mismatched", slot, table)
     if at := slot["max_abs_at"]:
-        yield f"    worst: key {at['key']}, column {at['column']}, {at['test']:.9g} against {at['golden']:.9g}"
+        key = _named(at["key"], table)
+        yield f"    worst: key {key}, column {at['column']}, {at['test']:.9g} against {at['golden']:.9g}"
     if odd := [
         f"{slot[each]:,} {each.replace('_', ' in ')}"
         for each in ("nan_test", "nan_golden", "inf_test", "inf_golden")
@@ -133,13 +163,12 @@ def _tables(report: Facts) -> Iterator[str]:
             yield f"{name}: {count(table['keys'], 'key')}"
             for slot, figures in table["slots"].items():
                 yield _health(slot, figures)
-                if keys := figures.get("keys_not_finite"):
-                    yield f"    keys {_some(keys, figures['keys_not_finite_count'])}"
+                yield from _bad_keys("keys_not_finite", figures, table)
             continue
         yield f"{name}: {count(table['keys_shared'], 'shared key')}, overlap {table['key_overlap']:.6g}"
         yield from (*_one_sided(table, "keys", "  "), *_one_sided(table, "slots", "  "))
         for slot, figures in table["slots"].items():
-            yield from _slot(slot, figures, table["keys_shared"])
+            yield from _slot(slot, figures, table)
 
 
 def _arrays(report: Facts, kind: str) -> Iterator[str]:
@@ -155,11 +184,18 @@ def _arrays(report: Facts, kind: str) -> Iterator[str]:
             yield f"  {name}: {differing}; at {array['index']}, {array['test']} against {array['golden']}"
 
 
+def _where(place: Facts) -> str:
+    return str(place["part"]) + ("" if place["step"] is None else f" at step {place['step']}")
+
+
 def describe(report: Facts) -> Iterator[str]:
-    first, steps = report["first_divergence"], [each["step"] for each in report["steps"] if each["step"] is not None]
-    at_step = f" at step {first['step']}" if first and first["step"] is not None else ""
-    where = f", first in {first['part']}{at_step}" if first else ""
-    yield f"{report['verdict'].upper()}{where}" + (f" (steps checked: {', '.join(map(str, steps))})" if steps else "")
+    first, fault = report["first_divergence"], report["first_beyond_rounding"]
+    steps = [str(each["step"]) for each in report["steps"] if each["step"] is not None]
+    where = "" if not first else f", first in {_where(first)}"
+    if fault and fault != first:
+        where = f", first beyond rounding in {_where(fault)}; rounding alone from {_where(first)}"
+    yield f"{report['verdict'].upper()}{where}" + (f" (steps checked: {', '.join(steps)})" if steps else "")
+    yield from (note["message"] for note in report["notes"] if note["code"] in OF_THE_COURSE)
     yield from (f"{problem['code']}: {problem['message']}" for problem in report["problems"][:SHOWN_FINDINGS])
     if len(report["problems"]) > SHOWN_FINDINGS:
         yield f"and {len(report['problems']) - SHOWN_FINDINGS:,} more; --json lists all"
@@ -177,7 +213,7 @@ def describe(report: Facts) -> Iterator[str]:
     if passing := report["passing_config"]:
         import yaml
 
-        yield "If both runs are good, this config would pass them:"
+        yield "All of that is no more than rounding. If both runs are good, this config would pass them:"
         text = yaml.safe_dump(passing, default_flow_style=None, allow_unicode=True)
         yield from (f"  {line}" for line in text.splitlines())
 
@@ -200,3 +236,24 @@ def _charts(tables: Facts) -> list[Chart]:
         Chart.of_counts("Keys", {name: table["keys"] for name, table in tables.items() if "keys" in table}),
         Chart("Largest magnitude", largest),
     ]
+
+
+def _plots(history: list[StepPoint]) -> list[Plot]:
+    """The tables whose figure has moved most come first, since not all may be drawn."""
+    series: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for step, tables in ((point["step"], point["tables"]) for point in history if point["step"] is not None):
+        for name, table in tables.items():
+            figures = {
+                "Largest difference": table["max_abs_diff"],
+                "L2 norm of the embeddings": table["l2_norms"].get(EMBEDDING),
+                "Rows": table["rows"],
+            }
+            for title, figure in figures.items():
+                series.setdefault(title, {}).setdefault(name, []).extend([] if figure is None else [(step, figure)])
+
+    def movement(pair: tuple[str, list[tuple[float, float]]]) -> float:
+        values = [value for _, value in pair[1]] or [0]
+        return max(values) / max(min(values), 1e-45)
+
+    ranked = {title: dict(sorted(lines.items(), key=movement, reverse=True)) for title, lines in series.items()}
+    return [Plot(title, "step", lines, is_logarithmic=title != "Rows") for title, lines in ranked.items()]

@@ -6,9 +6,14 @@ from feedmill.checkpoints.arrays import Files, find_files
 from feedmill.checkpoints.config import PARTS, DiffConfig, Part
 from feedmill.checkpoints.dumps import Dump, Step
 from feedmill.checkpoints.findings import Findings
-from feedmill.checkpoints.structure import check_tables
-from feedmill.checkpoints.tables import Table
+from feedmill.checkpoints.formats import check_tables
+from feedmill.checkpoints.key_names import find_feature_map
+from feedmill.checkpoints.pairing import leave_out, rename_golden
+from feedmill.checkpoints.tables import Table, Tables
 from feedmill.core import storage
+from feedmill.core.errors import ConfigError
+from feedmill.core.hashing import key_of
+from feedmill.core.settings import nearest
 from feedmill.core.storage import FileInfo
 
 STEP_PLACEHOLDER = "{step}"
@@ -19,7 +24,7 @@ class Side:
     dump: Dump
     step: Step
     has_sparse_part: bool = True
-    tables: dict[str, Table | None] = field(default_factory=dict)
+    tables: Tables = field(default_factory=dict)
     parts: dict[Part, Files] = field(default_factory=dict)
 
     @property
@@ -43,6 +48,7 @@ class Survey:
     steps: dict[Step, dict[str, Side]]
     """For each step: `test`, and perhaps `golden` and `previous`."""
     found: Findings
+    feature_map: FileInfo | None
 
     def files(self, *sides: str) -> list[FileInfo]:
         of_sides = (side for step in self.steps.values() for name, side in step.items() if name in sides)
@@ -52,6 +58,10 @@ class Survey:
     def fingerprint(self) -> list[object]:
         """What must be the same after reading as before."""
         return [*((file.uri, file.version) for file in self.files("test", "golden")), *self.found.problems]
+
+    @property
+    def listing(self) -> str:
+        return key_of(self.fingerprint)
 
 
 def _choose_steps(config: DiffConfig, test: Dump, golden: Dump | None, found: Findings) -> dict[Step, list[Part]]:
@@ -75,7 +85,7 @@ def _golden_of(template: str, step: Step) -> Dump:
     """The trainer may pad a step to eight digits."""
     spellings = [""] if step is None else [str(step), f"{step:08}"]
     dumps = [Dump(template.replace(STEP_PLACEHOLDER, spelling)) for spelling in spellings]
-    return next((dump for dump in dumps if dump.list_folder(dump.path).folders), dumps[0])
+    return next((dump for dump in dumps if dump.list_folder(dump.path).folders or dump.recognise(dump.path)), dumps[0])
 
 
 def _ranks(config: DiffConfig, dumps: list[Dump]) -> list[int]:
@@ -107,8 +117,24 @@ def _previous(config: DiffConfig, step: Step, found: Findings) -> Side | None:
     return None if own.problems else side
 
 
+def _pair_tables(pairs: dict[str, str | None], survey: Survey) -> None:
+    used, names = set[str](), set[str]()
+    for name, side in (pair for sides in survey.steps.values() for pair in sides.items()):
+        names |= side.tables.keys()
+        side.tables = leave_out(
+            rename_golden(side.tables, pairs, used) if name == "golden" else side.tables, pairs, used
+        )
+    for key in sorted(pairs.keys() - used) if not survey.found.problems else ():
+        if theirs := pairs[key]:
+            raise ConfigError(f"tables: the golden side has no table or slot {theirs}.{nearest(theirs, list(names))}")
+        survey.found.warn("unused_entry", f"No table or slot is called {key}, as a key of tables is.")
+
+
 def take_survey(config: DiffConfig, marker: str = "_SUCCESS") -> Survey:
-    test, survey = Dump(config.test), Survey({}, Findings())
+    test, survey = (
+        Dump(config.test),
+        Survey({}, Findings(), find_feature_map(config.feature_map) if config.feature_map else None),
+    )
     is_by_step = STEP_PLACEHOLDER in (config.golden or "")
     golden = Dump(config.golden) if config.golden and not is_by_step else None
     for step, parts in (steps := _choose_steps(config, test, golden, survey.found)).items():
@@ -127,4 +153,6 @@ def take_survey(config: DiffConfig, marker: str = "_SUCCESS") -> Survey:
         if config.previous and "sparse" in parts and (earlier := _previous(config, sides["test"].step, at_step)):
             sides["previous"] = earlier
         survey.steps[step] = sides
+    if config.tables:
+        _pair_tables(config.tables, survey)
     return survey

@@ -1,36 +1,15 @@
 """A table that is known to be whole, and reading it. Keys are held in memory; rows never are."""
 
-import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from feedmill.core import progress, storage
+from feedmill.checkpoints.slots import KEY, Slot
 from feedmill.core.arrays import Array
-from feedmill.core.errors import NotReadyError
 from feedmill.core.storage import FileInfo
 
-KEY, VALUE = np.dtype("<i8"), np.dtype("<f4")
-BLOCK_BYTES = 4 * 2**20
-
-
-def read_into(files: Sequence[FileInfo], arrays: Iterator[Array]) -> Iterator[Array]:
-    """Fill each array in turn from the files, which are read once, from start to end."""
-    array, rest = None, memoryview(b"")
-    for info in files:
-        left = info.size_bytes
-        with storage.open_file(info.uri) as file:
-            while left:
-                if not rest:
-                    rest = (array := next(arrays)).data.cast("B")
-                count = file.readinto(rest[:left])  # type: ignore[attr-defined]
-                if not count:
-                    raise NotReadyError(f"{info.uri} changed while it was read. Run again.")
-                progress.advance(count)
-                rest, left = rest[count:], left - count
-                if not rest and array is not None:
-                    yield array
+EMBEDDING = "embedding"
 
 
 def _sort_with_rows(keys: Array) -> tuple[Array, Array]:
@@ -55,92 +34,64 @@ def _sort_with_rows(keys: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class Slot:
-    dim: int
-    files: list[FileInfo]
-    """Their rows, one after another, go with the table's keys."""
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(file.size_bytes for file in self.files)
-
-    def rows_in(self, size_bytes: int) -> int:
-        return max(1, size_bytes // (VALUE.itemsize * max(self.dim, 1)))
-
-    def blocks(self, block_bytes: int | None = None) -> Iterator[tuple[int, Array]]:
-        """Rows in order, each block with the number of its first."""
-        count, step = self.size_bytes // (VALUE.itemsize * max(self.dim, 1)), self.rows_in(block_bytes or BLOCK_BYTES)
-        starts = range(0, count, step)
-        arrays = (np.empty((min(step, count - start), self.dim), VALUE) for start in starts)
-        return zip(starts, read_into(self.files, arrays), strict=True)
-
-    def mapped(self) -> Array | None:
-        """All rows, if they lie in one local file."""
-        if len(self.files) != 1 or not storage.is_local(self.files[0].uri) or not self.size_bytes:
-            return None
-        with storage.backend(uri := self.files[0].uri), open(uri, "rb") as file:
-            try:
-                # Populating reads the file in order, where later faults would jump around in it.
-                flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-                mapped = mmap.mmap(file.fileno(), self.size_bytes, flags, mmap.PROT_READ)
-                return np.frombuffer(mapped, VALUE).reshape(-1, self.dim)
-            except ValueError as error:
-                raise NotReadyError(f"{uri} changed while it was read. Run again.") from error
-
-
-@dataclass(frozen=True)
 class Table:
     name: str
-    layers: list[list[FileInfo]]
-    """The key files of a base and of each delta that lies over it."""
+    layers: list[Slot]
+    """The keys of a base and of each delta that lies over it. Without any, a row's key is its number."""
     slots: dict[str, Slot]
+    """Their rows go with the layers' keys."""
     files: list[FileInfo]
     """All that it was made from."""
 
     @property
     def stored_rows(self) -> int:
-        return sum(file.size_bytes for layer in self.layers for file in layer) // KEY.itemsize
+        return self.slots[EMBEDDING].rows
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(slot.size_bytes for slot in (*self.layers, *self.slots.values()))
 
     def layer_keys(self) -> Iterator[Array]:
-        for layer in self.layers:
-            empty = np.empty(sum(file.size_bytes for file in layer) // KEY.itemsize, KEY)
-            yield next(read_into(layer, iter([empty])), empty)
+        return (layer.whole().ravel() for layer in self.layers)
 
     def stored_keys(self) -> Array:
         """One for each stored row."""
-        layers = list(self.layer_keys())
+        layers = list(self.layer_keys()) or [np.arange(self.stored_rows)]
         return layers[0] if len(layers) == 1 else np.concatenate(layers)
 
     def index(self) -> tuple[Array, Array]:
         """The keys in numeric order, and the row of each. Where a delta repeats a key, its row counts."""
+        if not self.layers:
+            return self.stored_keys(), self.stored_keys()
         keys, rows = _sort_with_rows(self.stored_keys())
         if len(self.layers) > 1 and len(keys):
             is_last = np.append(keys[1:] != keys[:-1], True)
             return keys[is_last], rows[is_last]
         return keys, rows
 
-    def live_blocks(self, slot: str, rows: Array) -> Iterator[Array]:
-        """A slot's rows in stored order, without those that a delta replaces. `rows` is from `index`."""
-        is_live = np.zeros(self.stored_rows, bool)
-        is_live[rows] = True
-        for start, block in self.slots[slot].blocks():
-            flags = is_live[start : start + len(block)]
-            yield block if flags.all() else block[flags]
+    def live_rows(self) -> Array:
+        """For each stored row, whether it counts, since no delta replaces it."""
+        is_live = np.full(self.stored_rows, len(self.layers) < 2)
+        if len(self.layers) > 1:
+            is_live[self.index()[1]] = True
+        return is_live
 
     def keys(self) -> Array:
         return self.index()[0]
 
-    def lookup(self, keys: Sequence[int] | Array, slot: str = "embedding") -> Array:
+    def lookup(self, keys: Sequence[int] | Array, slot: str = EMBEDDING) -> Array:
         """A row for each key. Raises KeyError for one that the table lacks."""
         wanted, (known, rows) = np.asarray(keys, KEY), self.index()
         if len(absent := wanted[~np.isin(wanted, known)]):
             raise KeyError(int(absent[0]))
-        rows, stored = rows[np.searchsorted(known, wanted)], self.slots[slot]
-        found, row_bytes, first = np.empty((len(rows), stored.dim), VALUE), stored.dim * VALUE.itemsize, 0
-        for info in stored.files:
-            with storage.open_file(info.uri) as file:
-                for place in np.flatnonzero((rows >= first) & (rows < first + info.size_bytes // row_bytes)):
-                    file.seek(int(rows[place] - first) * row_bytes)
-                    found[place] = np.frombuffer(file.read(row_bytes), VALUE)
-            first += info.size_bytes // row_bytes
-        return found
+        return self.slots[slot].take(rows[np.searchsorted(known, wanted)])
+
+
+def live_blocks(slot: Slot, is_live: Array, rows: int | None = None) -> Iterator[Array]:
+    for start, block in slot.blocks(rows):
+        flags = is_live[start : start + len(block)]
+        yield block if flags.all() else block[flags]
+
+
+Tables = dict[str, Table | None]
+"""By name. One that has a problem is None."""

@@ -4,6 +4,7 @@ A dump's identity is the hash of both sides' listings and the options. Its resul
 rewritten step or a new golden side finds none. Only a manifest with a final verdict on those very files is a result.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -19,7 +20,7 @@ from feedmill.checkpoints.survey import Survey, take_survey
 from feedmill.core import storage
 from feedmill.core.errors import BusyError, ConfigError, FeedmillError
 from feedmill.core.hashing import key_of
-from feedmill.core.publish.outputs import HIDDEN_FOLDER
+from feedmill.core.publish.outputs import HIDDEN_FOLDER, Output
 from feedmill.core.settings import RunSettings
 from feedmill.core.storage import locks
 
@@ -29,6 +30,8 @@ DEFAULT_OUTPUT = "feedmill-checks"
 IDENTITY_LETTERS = 16
 
 _OPTIONS = set(DiffConfig.model_fields) - set(RunSettings.model_fields) - {"test", "step"} | {"export"}
+_LATER_OPTIONS = ("allow_infinity", "tables", "feature_map")
+"""They count only if they are set, so that stored results keep their identity."""
 
 
 class Watches(Protocol):
@@ -101,7 +104,8 @@ class Sighting:
     @property
     def identity(self) -> str:
         problems = [problem["message"] for problem in self.survey.found.problems]
-        return key_of(self._listing, problems, self.config.model_dump(mode="json", include=_OPTIONS))
+        unset = {key for key in _LATER_OPTIONS if not getattr(self.config, key)}
+        return key_of(self._listing, problems, self.config.model_dump(mode="json", include=_OPTIONS - unset))
 
     def check_config(self, **changes: object) -> CheckpointConfig:
         output = storage.join(_step_folder(self.config), self.identity[:IDENTITY_LETTERS])
@@ -117,9 +121,25 @@ class Sighting:
         return report if (report := self.report()) and report.verdict != "incomplete" else None
 
 
+def _step_of(config: CheckpointConfig) -> Step:
+    return Dump(config.test).own_step if config.step is None else config.step
+
+
 def _step_folder(config: CheckpointConfig) -> str:
-    step = Dump(config.test).own_step if config.step is None else config.step
-    return storage.join(config.output, "no-step" if step is None else f"step-{step}")
+    return storage.join(config.output, "no-step" if (step := _step_of(config)) is None else f"step-{step}")
+
+
+def _report_before(config: CheckpointConfig) -> str | None:
+    """The folder of the newest report with figures, of the nearest earlier step. That dump itself may be gone."""
+    folders, own = storage.list_folder(config.output).folders, _step_of(config) or 0
+    steps = {int(name[1]): uri for uri in folders if (name := re.fullmatch(r"step-([0-9]+)", storage.name(uri)))}
+    for step in sorted((step for step in steps if step < own), reverse=True):
+        outputs = [Output.in_folder(uri, "checkpoint") for uri in storage.list_folder(steps[step]).folders]
+        written = {output: file.changed_ns for output in outputs if (file := storage.stat(output.manifest_uri))}
+        for output in sorted(written, key=written.__getitem__, reverse=True):
+            if getattr(output.read_manifest(), "history", None):
+                return output.folder
+    return None
 
 
 def _locked(config: CheckpointConfig, waits: bool) -> AbstractContextManager[object]:
@@ -129,8 +149,11 @@ def _locked(config: CheckpointConfig, waits: bool) -> AbstractContextManager[obj
 
 def _check(sighting: Sighting, is_ready: bool, run_check: RunCheck) -> CheckpointReport:
     """The waiting is over either way: a dump that is not ready gets the verdict `incomplete`."""
+    keys: dict[str, object] = (
+        {"ready": "now", "listing": sighting.survey.listing} if is_ready else {"timeout_seconds": 0}
+    )
     try:
-        return run_check(sighting.check_config(**{"ready": "now"} if is_ready else {"timeout_seconds": 0}))
+        return run_check(sighting.check_config(earlier_report=_report_before(sighting.config), **keys))
     except VerdictError as error:
         return error.report
 
@@ -173,19 +196,22 @@ def _dumps_in(config: CheckpointConfig, dump: Dump) -> dict[str, CheckpointConfi
     # One file holds the losses of all steps, so with them the steps cannot be told apart.
     if config.step is not None or dump.is_checkpoint_folder or "loss" in config.parts:
         return {storage.name(config.test): config}
-    steps = sorted((step for step in dump.steps(config.parts != ["sparse"]) if step is not None), reverse=True)
+    steps = sorted(step for step in dump.steps(config.parts != ["sparse"]) if step is not None)
     found = {f"Step {step}": config.model_copy(update={"step": step}) for step in steps}
     return found | {storage.name(uri): _of_folder(config, uri) for step, uri in dump.checkpoints() if step is None}
 
 
 def sweep(config: CheckpointConfig, run_check: RunCheck) -> Iterator[Swept]:
-    """The dumps that have no result yet, the newest first."""
+    """The dumps that have no result yet, the oldest first, so that each can be compared with the one before."""
     dump = Dump(config.test)
-    if not (folders := dump.list_folder(config.test).folders):
+    if not (folders := dump.list_folder(config.test).folders) and not dump.recognise(config.test):
         yield Swept(config.test, waits_because="It holds no dump.")
         return
+    own_steps = {uri for _, uri in dump.checkpoints()}
     others = [
-        uri for uri in folders if storage.name(uri) != MODELS and not CHECKPOINT_NAME.fullmatch(storage.name(uri))
+        uri
+        for uri in folders
+        if uri not in own_steps and storage.name(uri) != MODELS and not CHECKPOINT_NAME.fullmatch(storage.name(uri))
     ]
     for uri in (uri for uri in others if Dump(uri).checkpoints()):
         yield Swept(uri, waits_because="It holds another run's dumps, which need a watch of their own.")

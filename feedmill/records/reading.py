@@ -16,11 +16,11 @@ from feedmill.core.errors import InputError, MissingFileError
 from feedmill.core.limits import MOST_TFRECORD_BYTES
 from feedmill.core.report.summaries import count, size
 from feedmill.core.settings import Model
-from feedmill.records.wire import FOOTER, HEADER, mask_crc
+from feedmill.core.wire import mask_crc, read_fields, read_varint
+from feedmill.records.wire import FOOTER, HEADER
 
 SHOWN_VALUES = 32
 LIST_KINDS = {1: "bytes", 2: "float32", 3: "int64"}
-VARINT, FIXED_64, DELIMITED, FIXED_32 = 0, 1, 2, 5
 
 
 class DamagedRecordsError(InputError):
@@ -101,40 +101,15 @@ def read_payloads(uri: str) -> Iterator[bytes]:
             raise damaged(str(error)) from error
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for place, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 127) << 7 * place
-        if byte < 128:
-            return value, at + place + 1
-    raise ValueError("a varint does not end")
-
-
-def _fields(data: bytes, wanted: int | None = None) -> Iterator[tuple[int, bytes]]:
-    """A protobuf message's fields, each as its number and its bytes."""
-    at = 0
-    while at < len(data):
-        tag, start = _varint(data, at)
-        if (kind := tag & 7) == DELIMITED:
-            size, start = _varint(data, start)
-            at = start + size
-        else:
-            at = _varint(data, start)[1] if kind == VARINT else start + {FIXED_64: 8, FIXED_32: 4}[kind]
-        if at > len(data):
-            raise ValueError("a field runs past its message")
-        if wanted in (None, tag >> 3):
-            yield tag >> 3, data[start:at]
-
-
 def _values(kind: str, message: bytes) -> list[Any]:
-    parts = [part for _, part in _fields(message, 1)]
+    parts = [part for _, part in read_fields(message, 1)]
     if kind == "bytes":
         return [part.decode("utf-8", "backslashreplace") for part in parts]
     data, numbers, at = b"".join(parts), [], 0  # packed or not, the values' bytes are the same
     if kind == "float32":
         return [number for (number,) in struct.iter_unpack("<f", data)]
     while at < len(data):
-        number, at = _varint(data, at)
+        number, at = read_varint(data, at)
         numbers.append((number + 2**63) % 2**64 - 2**63)
     return numbers
 
@@ -143,9 +118,9 @@ def decode_example(payload: bytes) -> dict[str, tuple[str, list[Any]]] | None:
     """Each feature's kind and values, or None if this is no `tf.train.Example`."""
     features = {}
     try:
-        for _, entry in (entry for _, message in _fields(payload, 1) for entry in _fields(message, 1)):
-            parts = dict(_fields(entry))
-            number, message = next(_fields(parts.get(2, b"")), (1, b""))
+        for _, entry in (entry for _, message in read_fields(payload, 1) for entry in read_fields(message, 1)):
+            parts = dict(read_fields(entry))
+            number, message = next(read_fields(parts.get(2, b"")), (1, b""))
             features[parts.get(1, b"").decode()] = LIST_KINDS[number], _values(LIST_KINDS[number], message)
     except (ValueError, KeyError, struct.error):
         return None

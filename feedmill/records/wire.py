@@ -9,23 +9,18 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, compress, pairwise, starmap
-from typing import Any
 
 import google_crc32c
 import numpy as np
 
 from feedmill.core.arrays import Array
+from feedmill.core.wire import mask_crc
 
 HEADER = np.dtype([("length", "<u8"), ("crc", "<u4")])
 FOOTER = np.dtype("<u4")
 WORD_BYTES = 8
 # The tags of length-delimited protobuf fields 1, 2 and 3.
 FIELD_1, FIELD_2, FIELD_3 = b"\x0a", b"\x12", b"\x1a"
-
-
-def mask_crc(crc: Any) -> Any:
-    """Of one CRC, or of an int64 array of them."""
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 @dataclass(frozen=True)

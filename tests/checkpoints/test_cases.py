@@ -6,7 +6,7 @@ from support import CASES, cli
 
 FOLDER = CASES / "checkpoints"
 ALL = json.loads((FOLDER / "expected.json").read_text())["cases"]
-STATUSES = {"match": 0, "mismatch": 1, "invalid": 2, "incomplete": 3}
+STATUSES = {"match": 0, "mismatch": 1, "unhealthy": 1, "invalid": 2, "incomplete": 3}
 
 
 def assert_holds(found, expected):

@@ -53,7 +53,7 @@ def test_any_block_size_and_row_order_give_the_plain_comparison(seed, monkeypatc
         for side, table in sides.items():
             order = rng.permutation(list(table)).tolist()
             write_table(f"{side}/t", order, embedding=[table[key] for key in order])
-        for name in ("comparison.STEP_BYTES", "comparison.WINDOW_BYTES", "tables.BLOCK_BYTES"):
+        for name in ("comparison.STEP_BYTES", "comparison.WINDOW_BYTES", "slots.BLOCK_BYTES"):
             monkeypatch.setattr(f"feedmill.checkpoints.{name}", int(rng.integers(1, 3000)))
         monkeypatch.setattr("feedmill.checkpoints.comparison._fits_in_memory", lambda _, answer=is_mapped: answer)
         reports.append(json.dumps(diff(rtol=1e-5, workers=len(reports) + 1), allow_nan=False))
@@ -65,13 +65,41 @@ def test_any_block_size_and_row_order_give_the_plain_comparison(seed, monkeypatc
     )
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_float32_decides_as_float64_does_also_right_at_the_bounds(seed, monkeypatch):
+    monkeypatch.setattr("feedmill.checkpoints.comparison.STEP_BYTES", 600)
+    monkeypatch.setattr("feedmill.checkpoints.slots.BLOCK_BYTES", 2000)
+    rng = np.random.default_rng(seed)
+    scale, keys = 10.0 ** rng.choice([-40, -20, -9, 0, 0, 0, 4, 17]), rng.permutation(300).tolist()
+    rtol, atol = rng.choice([0, 1e-10, 1.3e-6, 1e-2, 0.7]), rng.choice([0, 2.0**-20, 1e-5]) * scale
+    golden = (rng.normal(size=(300, 8)) * scale * (rng.random((300, 8)) < 0.9)).astype(np.float32)
+    moves = [atol + rtol * np.abs(golden), np.full(golden.shape, 1e-6 * scale), rng.normal(size=golden.shape) * scale]
+    test = (golden + moves[seed % 3]).astype(np.float32)
+    if seed % 3 == 0:
+        test = np.nextafter(test, rng.choice(np.float32([-np.inf, np.inf]), test.shape))
+    write_table("test/t", keys, embedding=test), write_table("golden/t", keys[::-1], embedding=golden[::-1])
+    slot = diff(rtol=rtol, atol=atol)["tables"]["t"]["slots"]["embedding"]
+    expected = plainly(*(dict(zip(keys, side, strict=True)) for side in (test, golden)), rtol, atol)
+    assert {name: slot[name] for name in expected} == expected
+    x, y = test.astype(float), golden.astype(float)
+    assert (
+        slot["keys_beyond_rounding"] == (~np.isclose(x, y, rtol, atol) & ~np.isclose(x, y, 1.3e-6, 1e-5)).any(1).sum()
+    )
+    ranked = sorted(zip(-np.abs(x - y).max(axis=1), keys, strict=True))[:5]
+    assert [row["key"] for row in slot["worst_rows"]] == [str(key) for _, key in ranked]
+    assert sum(slot["histogram"].values()) == slot["elements_unequal"]
+    assert diff(rtol=rtol, atol=slot["least_atol"] * (1 + 1e-15))["verdict"] == "match"
+
+
 def test_the_printed_config_passes_two_good_runs_and_tolerances_stay_with_their_slot():
     write_table("golden/t", [1, 2, 3], embedding=[[1], [2], [3]], moment=[[1], [2], [3]])
     write_table("test/t", [2, 1], embedding=[[2.000001], [1]], moment=[[2], [1.25]])
     printed = cli("diff", "test", "golden").out
     assert "embedding: 1 of 2 elements differ, no more than rounding" in printed
     assert "moment: 1 of 2 elements differ, beyond rounding in 1 of 2 rows" in printed
-    put("pass.yaml", printed.partition("would pass them:\n")[2].encode())
+    assert "would pass" not in printed
+    words = ["diff", "test", "golden", "min_key_overlap=0.5", "tolerances={t/moment: {atol: 1}}"]
+    put("pass.yaml", cli(*words).out.partition("would pass them:\n")[2].encode())
     assert cli("diff", "test", "golden", "pass.yaml").status == 0
     least = diff()["tables"]["t"]["slots"]["moment"]["least_atol"]
     assert least == pytest.approx(0.25)
@@ -119,7 +147,7 @@ def test_a_huge_value_on_both_sides_matches_with_a_warning():
 
 
 @pytest.mark.parametrize("previous", ["9", "test/sparse-m-9"])
-def test_drift_is_reported_and_gets_no_verdict(previous):
+def test_drift_is_reported_and_fails_nothing(previous):
     write_table("test/sparse-m-9/t", [1, 2, 3])
     write_table("test/sparse-m-10/t", [2, 3, 4, 5], embedding=[[2, 1], [3, 9], [0, 0], [0, 0]])
     report = diff("test/sparse-m-10", None, previous=previous)

@@ -231,8 +231,8 @@ def test_drift_needs_an_earlier_step_and_a_padded_golden_step_is_found():
 
 
 def test_the_passing_config_keeps_the_tolerances_that_it_builds_on():
-    write_table("test/t", [1], embedding=[[1002]]), write_table("golden/t", [1], embedding=[[1000]])
-    assert diff(**diff(tolerances={"t/embedding": {"rtol": 1e-3}})["passing_config"])["verdict"] == "match"
+    write_table("test/t", [1], embedding=[[1002, 1e-6]]), write_table("golden/t", [1], embedding=[[1000, 0]])
+    assert diff(**diff(tolerances={"t/embedding": {"rtol": 1e-2}})["passing_config"])["verdict"] == "match"
 
 
 def test_health_names_the_keys_whose_rows_are_not_finite():

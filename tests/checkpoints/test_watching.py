@@ -96,7 +96,7 @@ def test_a_mismatch_fails_its_run_once_with_the_report_and_other_dumps_go_on(flo
         save("golden", step), save("dumps", step, keys)
     with pytest.raises(FeedmillError, match="Step 2: mismatch"):
         flows.sweep(plan, "model")
-    bad, good = prefect.runs("checkpoint")[-2:]
+    good, bad = prefect.runs("checkpoint")[-2:]
     assert (bad["state_type"], good["state_type"], verdicts(flows, plan)) == ("FAILED", "COMPLETED", [])
     assert "keys only in test (1): 3" in prefect.artifacts(bad)[0]
     with pytest.raises(VerdictError):
@@ -131,3 +131,27 @@ def test_a_crashed_check_is_no_result(flows, monkeypatch):
     assert verdicts(flows, plan) == ["Step 1: healthy"]
     shutil.rmtree("dumps")
     assert "holds no dump" in flows.sweep(plan, "model")[0]
+
+
+def test_a_dump_that_loses_a_table_before_its_check_is_incomplete(flows, monkeypatch):
+    write_table("dumps/sparse-model-1/items", [1]), save("dumps", 1)
+    checkpoint = flows.checkpoint
+    monkeypatch.setattr(
+        flows, "checkpoint", lambda config: (shutil.rmtree("dumps/sparse-model-1/items"), checkpoint(config))[1]
+    )
+    with pytest.raises(FeedmillError, match="Step 1: incomplete"):
+        flows.sweep(watch(golden=None), "model")
+
+
+def test_a_watch_compares_each_dump_with_the_one_before_also_once_that_is_gone(flows):
+    plan = watch(golden=None)
+    save("dumps", 1), save("dumps", 2)
+    assert verdicts(flows, plan) == ["Step 1: healthy", "Step 2: healthy"]
+    shutil.rmtree("dumps")
+    write_table("dumps/sparse-model-3/users", [1, 2], embedding=[[0, 0]] * 2), put("dumps/_SUCCESS", b""), settle()
+    with pytest.raises(VerdictError) as error:
+        flows.dump("dumps", 3, plan)
+    assert (error.value.report.warnings, [point["step"] for point in error.value.report.history]) == (
+        ["dead_table"],
+        [1, 2, 3],
+    )

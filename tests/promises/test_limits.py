@@ -9,7 +9,7 @@ import pytest
 
 from feedmill.core import limits
 from feedmill.core.errors import InputError
-from feedmill.records.wire import mask_crc
+from feedmill.core.wire import mask_crc
 from support import FEEDMILL
 from support.checkpoints import int64, write_table
 from support.corpus import read_texts, small_tokenizer, tokenize

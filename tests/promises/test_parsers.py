@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from feedmill.core.errors import FeedmillError
+from feedmill.core.wire import mask_crc
 from feedmill.corpus.megatron.inspection import dataset_problem, inspect_dataset
 from feedmill.records.reading import inspect_records, records_problem
-from feedmill.records.wire import encode_records, mask_crc
+from feedmill.records.wire import encode_records
 from support import CASES, PROJECT, TALLY
 from support.checkpoints import diff, write_table
 from support.corpus import read_documents, write_dataset

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from importlib.resources import files
 
+from feedmill.core.report.drawing import draw
 from feedmill.core.report.manifest import Report
 from feedmill.core.report.summaries import Chart, Summary, Table, shorten
 
@@ -21,7 +22,8 @@ def render_page(report: Report, summary: Summary) -> str:
     )
     charts = [*summary.charts, *([Chart.of_counts(title, rows)] if report.rows.dropped else [])]
     scaled = [(chart, max(sum(bar.parts) for bar in chart.bars) or 1) for chart in charts if chart.bars]
-    return str(template.render(report=report, summary=summary, charts=scaled, shorten=shorten))
+    drawings = list(filter(None, map(draw, summary.plots)))
+    return str(template.render(report=report, summary=summary, charts=scaled, drawings=drawings, shorten=shorten))
 
 
 def _fence(text: str) -> str:

@@ -33,11 +33,22 @@ class Chart:
 
 
 @dataclass(frozen=True)
+class Plot:
+    title: str
+    x_name: str
+    series: dict[str, list[tuple[float, float]]]
+    """By name, points in the order of their x."""
+    is_logarithmic: bool = False
+
+
+@dataclass(frozen=True)
 class Summary:
     lines: list[str]
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
     """A page draws these. Prefect's UI lists their figures, unless there are tables to give them."""
+    plots: list[Plot] = field(default_factory=list)
+    """Only a page has these."""
 
 
 def count(number: int, noun: str) -> str:

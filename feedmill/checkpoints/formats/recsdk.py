@@ -1,4 +1,4 @@
-"""Checking a checkpoint's structure from its listing and attributes alone.
+"""The checkpoints of Ascend's RecSDK.
 
 A table is a folder of slots, or in the PyTorch writer's layout of `rank<r>` folders of slots. A slot has
 `slice.data`, and `slice.attribute` of int64: `[n, 8]` for the keys and `[n, dim, 4]` for the others. The PyTorch
@@ -9,14 +9,15 @@ import re
 import struct
 from dataclasses import dataclass
 
-from feedmill.checkpoints.dumps import CHECKPOINT_NAME, SAVES, Dump, Step, read_saves
+from feedmill.checkpoints.dumps import CHECKPOINT_NAME, SAVES, Dump, read_saves
 from feedmill.checkpoints.findings import Findings
-from feedmill.checkpoints.tables import KEY, VALUE, Slot, Table
+from feedmill.checkpoints.slots import KEY, STORED, VALUE, Slot
+from feedmill.checkpoints.tables import EMBEDDING, Table, Tables
 from feedmill.core import storage
-from feedmill.core.errors import ConfigError, InputError, NotReadyError
+from feedmill.core.errors import ConfigError
 from feedmill.core.storage import FileInfo
 
-DATA, ATTRIBUTE, KEYS, EMBEDDING = "slice.data", "slice.attribute", "key", "embedding"
+DATA, ATTRIBUTE, KEYS = "slice.data", "slice.attribute", "key"
 BOOKKEEPING = {
     "table_2_threshold",
     "history_record",
@@ -40,6 +41,10 @@ class _Stored:
     size_first: bool | None = None
     """The attribute's order, if only one fits."""
 
+    def parts(self, dtype: str) -> list[Slot]:
+        row_bytes = max(self.dim, 1) * STORED[dtype].itemsize
+        return [Slot.in_file(file, file.size_bytes // row_bytes, self.dim, dtype) for file in self.files]
+
 
 def _shapes(numbers: tuple[int, ...], is_key: bool) -> dict[bool, tuple[int, int]]:
     """Rows and dim under each order of the attribute that is valid, by whether the element size comes first."""
@@ -50,7 +55,7 @@ def _shapes(numbers: tuple[int, ...], is_key: bool) -> dict[bool, tuple[int, int
     return {order: each[1:3] for order, each in readings.items() if each[0] == size and each[1] >= 0 and each[2] >= 1}  # type: ignore[misc]
 
 
-class _Checker:
+class RecSdkReader:
     def __init__(self, dump: Dump, reads_slices: bool, marker: str, ranks: int | None) -> None:
         self._ranks = ranks or 0
         self._dump, self._reads_slices, self._marker = dump, reads_slices, marker
@@ -161,8 +166,8 @@ class _Checker:
                 message = f"The parts of {name}/{slot} have the dims {sorted(dims)}."
                 found.at(slot=slot).problem("bad_attribute", message)
                 return None
-            slots[slot] = Slot(dims.pop(), [file for piece in pieces for file in piece[slot].files])
-        keys = [[file for piece in layer for file in piece[KEYS].files] for layer in stored]
+            slots[slot] = Slot.stacked([part for piece in pieces for part in piece[slot].parts("float32")])
+        keys = [Slot.stacked([part for piece in layer for part in piece[KEYS].parts("int64")]) for layer in stored]
         return Table(name, keys, slots, [file for piece in pieces for slot in piece.values() for file in slot.sources])
 
     def _layers(self, folder: str, found: Findings) -> list[str]:
@@ -189,7 +194,7 @@ class _Checker:
             found.problem("not_found", f"{folder} lies over the {kind} of step {step}, which is missing.")
         return [siblings[save] for save in saves] if siblings.keys() >= set(saves) else []
 
-    def tables(self, folder: str, found: Findings) -> dict[str, Table | None]:
+    def tables(self, folder: str, found: Findings) -> Tables:
         folders: dict[str, list[str]] = {}
         for layer in self._layers(folder, found):
             if not (tables := self._folders(layer, found)):
@@ -208,30 +213,3 @@ class _Checker:
         for name in sorted(named.keys() - folders) if folders and isinstance(named, dict) else ():
             found.at(table=name).problem("not_found", f"{folder} lacks the table {name}, which dump_info.json names.")
         return {name: self.table(name, folders[name], found.at(table=name)) for name in sorted(folders)}
-
-
-def check_tables(
-    dump: Dump,
-    step: Step,
-    found: Findings,
-    reads_slices: bool = False,
-    marker: str = "_SUCCESS",
-    ranks: int | None = None,
-) -> dict[str, Table | None]:
-    """Every table by name; None for one that has a problem."""
-    if (folder := dump.checkpoint_folder(step)) is None:
-        found.problem("not_found", f"{dump.path} has no sparse checkpoint{'' if step is None else f' of step {step}'}.")
-        return {}
-    return _Checker(dump, reads_slices, marker, ranks).tables(folder, found)
-
-
-def open_tables(path: str, step: Step) -> dict[str, Table]:
-    dump, found = Dump(storage.absolute(path, is_any_scheme=True)), Findings()
-    if step is None and len(steps := dump.steps(with_others=False)) > 1:
-        raise ConfigError(
-            f"{dump.path} has the steps {', '.join(map(str, sorted(steps, key=lambda s: s or 0)))}. Choose one."
-        )
-    tables = check_tables(dump, next(iter(dump.steps(with_others=False)), None) if step is None else step, found)
-    if found.problems:
-        raise (NotReadyError if found.may_pass_with_time else InputError)(found.problems[0]["message"])
-    return {name: table for name, table in tables.items() if table}
