@@ -25,7 +25,7 @@ STREAMS, KERNELS, SLICE_RECORDS, LOST_SHARE = 4, 200, 2**15, 85e-6
 
 
 def write_capture(folder: Path, records: int) -> None:
-    """Four streams whose ids wrap, a launch on the host for each task, and a few lost records."""
+    """Four streams whose ids wrap, an operator's call and a launch for each task, and a few lost records."""
     rng, tasks = np.random.default_rng(0), records // 2
     device, host = folder / "PROF_1/device_0", folder / "PROF_1/host/data"
     (device / "data").mkdir(parents=True), host.mkdir(parents=True)
@@ -36,7 +36,7 @@ def write_capture(folder: Path, records: int) -> None:
     (device / "start_info.0").write_text(
         '{"collectionTimeBegin": "1780000000000000", "clockMonotonicRaw": "70000000000000"}'
     )
-    (host / "aging.additional.hash_dic.slice_0").write_text("".join(f"{n}:kernel_{n}_fp16\n" for n in range(KERNELS)))
+    (host / "aging.additional.hash_dic.slice_0").write_text("".join(f"{n}:name_{n}_fp16\n" for n in range(2 * KERNELS)))
     (host / "aging.additional.type_info_dic.slice_0").write_text("5000_0:KERNEL_AICORE\n")
 
     # As on real hardware, most tasks start one tick after the last one has ended.
@@ -56,6 +56,9 @@ def write_capture(folder: Path, records: int) -> None:
         launches.view("<u8")[:, 2] = starts.view("<u8")[:, 1] * 20 + 7 * 10**13
         launches.view("<u8")[:, 5] = rng.integers(0, KERNELS, len(starts))
         launches.tofile(host / f"aging.compact.task_track.slice_{number}")
+        calls, at, names = np.zeros((len(starts), 5), "<u8"), *launches.view("<u8")[:, [2, 5]].T
+        calls[:, 0], calls[:, 2], calls[:, 3], calls[:, 4] = 0x5A5A | 10000 << 16, at - 5, at + 5, names // 2 + KERNELS
+        calls.tofile(host / f"aging.api_event.data.slice_{number}")
 
 
 def to_sqlite(folder: Path) -> None:

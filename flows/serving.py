@@ -3,6 +3,7 @@
 from feedmill.flows.defining import job_flow
 from feedmill.flows.running import map_units, run
 from feedmill.flows.showing import present
+from feedmill.profiling.baseline import fail_if_slower
 from feedmill.serving.config import ServingConfig
 from feedmill.serving.report import ServingReport
 from feedmill.tasks import serving as tasks
@@ -16,4 +17,5 @@ def serving(config: ServingConfig) -> ServingReport:
     with claim_output(config.target, "serving") as publisher:
         plan = run(tasks.plan_profiles, config)
         done = map_units(tasks.load_profile, "Loading", plan.profiles.units, plan.execution)
-        return present(run(tasks.merge_profiles, plan, done, publisher), publisher)
+        report = present(run(tasks.merge_profiles, plan, done, publisher), publisher)
+    return fail_if_slower(report)

@@ -3,6 +3,7 @@
 from feedmill.flows.defining import job_flow
 from feedmill.flows.running import map_units, run
 from feedmill.flows.showing import present
+from feedmill.profiling.baseline import fail_if_slower
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.report import TasklogsReport
 from feedmill.tasks import tasklogs as tasks
@@ -16,4 +17,5 @@ def tasklogs(config: TasklogsConfig) -> TasklogsReport:
     with claim_output(config.target, "tasklogs") as publisher:
         plan = run(tasks.plan_devices, config)
         done = map_units(tasks.match_logs, "Matching", plan.devices.units, plan.execution)
-        return present(run(tasks.publish_tasklogs, plan, done, publisher), publisher)
+        report = present(run(tasks.publish_tasklogs, plan, done, publisher), publisher)
+    return fail_if_slower(report)

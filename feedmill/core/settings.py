@@ -78,6 +78,7 @@ Verbatims = Annotated[list[Verbatim], BeforeValidator(as_list)]
 AS_JSON = WithJsonSchema({})
 """Prefect's forms have no input for a mapping, but a JSON editor for a value without a type."""
 JsonObject = Annotated[dict[str, Any] | None, AS_JSON]
+Ratio = Annotated[float, BeforeValidator(_as_number), Field(allow_inf_nan=False)]
 Share = Annotated[float, BeforeValidator(_as_number), Field(ge=0, le=1)]
 CountOrShare = Annotated[int | float, BeforeValidator(_as_limit)]
 Runner = Literal["auto", "threads", "processes", "dask"]

@@ -79,6 +79,11 @@ def _csv_cells(texts: Any) -> Any:
     return pc.if_else(pc.match_substring_regex(texts, r'[,;"\t\r\n]'), quoted, texts.view(RENDERED))
 
 
+def csv_cells(*columns: Column) -> Any:
+    """Neighbouring cells as one rendered column."""
+    return pc.binary_join_element_wise(*(_render(each, _csv_cells, b"") for each in columns), pa.scalar(b",", RENDERED))
+
+
 def write_rendered(write: Write, rows: Any) -> None:
     if len(rows):
         offsets = np.frombuffer(rows.buffers()[1], np.int64)

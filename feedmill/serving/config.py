@@ -1,15 +1,13 @@
 """The settings of `serving`."""
 
 from feedmill.core.publish.outputs import Output
-from feedmill.core.settings import Location, Texts
+from feedmill.core.settings import Texts
 from feedmill.profiling.config import ProfileJobConfig
 
 
 class ServingConfig(ProfileJobConfig):
-    """Merge the profiles of a vLLM or MindIE server's processes into one trace and each request's latencies."""
+    """Merge the profiles of a vLLM, SGLang or MindIE server into one trace and each request's latencies."""
 
-    baseline: Location | None = None
-    """The output folder of an earlier run, or a plan's `latest`. The summary then shows what got slower."""
     request: Texts | None = None
     """The trace shows only these requests, named by any of their ids, and what ran meanwhile without naming one."""
     trace: bool = True

@@ -22,6 +22,7 @@ NUMBERS = (
         "recvTokenSize=",
         "replyTokenSize=",
         "endFlag",
+        "stream",
         "hitCache",
         "batchType",
         "QueueSize=",

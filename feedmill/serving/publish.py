@@ -15,16 +15,18 @@ from feedmill.core.storage import Write
 from feedmill.core.work.bundles import DoneBundle
 from feedmill.core.work.receipts import Receipt
 from feedmill.core.work.workers import threads_for
+from feedmill.profiling.baseline import compare
 from feedmill.serving.databases import DAMAGED_WAL
 from feedmill.serving.event_table import write_events
 from feedmill.serving.events import Events, Profile
-from feedmill.serving.figures import gather_figures
+from feedmill.serving.figures import Capture, gather_figures, timings
 from feedmill.serving.folders import is_exported, prof_id
-from feedmill.serving.kvcache import CacheSamples, sample_cache, write_cache
+from feedmill.serving.kvcache import write_cache
 from feedmill.serving.load import EVENTS_ROLE, FACTS_ROLE, TRACES_ROLE, ProfileFacts
+from feedmill.serving.phases import write_phases
 from feedmill.serving.plan import ServingPlan
-from feedmill.serving.report import ServingReport, find_slowdowns
-from feedmill.serving.requests import Requests, measure_requests, write_id_map, write_requests
+from feedmill.serving.report import ServingReport
+from feedmill.serving.requests import Requests, write_id_map, write_requests
 from feedmill.serving.steps import write_batches, write_forwards
 from feedmill.serving.timeline import chosen_requests, write_timeline
 
@@ -101,10 +103,8 @@ def _warnings(events: Events, requests: Requests, unjoined: list[str]) -> Iterat
         yield f"These engine numbers are each linked to several requests, and so are joined to none: {numbers}."
 
 
-def _files(
-    plan: ServingPlan, key: str, loaded: _Loaded, events: Events, requests: Requests, samples: CacheSamples
-) -> dict[str, NewFile]:
-    config, files = plan.config, {}
+def _files(plan: ServingPlan, key: str, loaded: _Loaded, capture: Capture) -> dict[str, NewFile]:
+    config, events, requests, samples, files = plan.config, capture.events, capture.requests, capture.samples, {}
     if config.trace:
         chosen_requests(events, config)  # refuses an unknown one before anything is written
         ready = (plan.profiles.stage.read_bytes(receipt, TRACES_ROLE) for receipt in loaded.with_traces)
@@ -116,6 +116,7 @@ def _files(
         "forward.csv": partial(write_forwards, events),
         "kvcache.csv": partial(write_cache, events, samples),
         "request.csv": partial(write_requests, events, requests),
+        "request_phases.csv": partial(write_phases, events, requests, capture.phases_ns),
         "id_map.csv": partial(write_id_map, events),
     }
     return files | {path: NewFile(key, write) for path, write in writers.items()}
@@ -127,23 +128,23 @@ def merge_profiles(plan: ServingPlan, done: list[DoneBundle], publisher: Publish
     def write(staging: Staging) -> Fields:
         progress.begin("Merging", 0)
         loaded = _gather(plan, done)
-        events = Events(loaded.profiles)
-        requests, samples = measure_requests(events), sample_cache(events)
-        figures = gather_figures(events, requests, samples)
+        capture = Capture(events := Events(loaded.profiles))
+        figures = gather_figures(capture)
+        del capture.spans
+        compared, notes = compare(list(timings(capture)), baseline, config.max_slowdown, lambda each: each.share)
         unjoined = [rid for rid in events.ids.rids if rid not in events.ids.originals]
         staging.owed = {"events": loaded.rows.written}
-        staging.add_files(_files(plan, files_key, loaded, events, requests, samples), threads_for(config))
-        return {
+        staging.add_files(_files(plan, files_key, loaded, capture), threads_for(config))
+        return compared | {
             "rows": loaded.rows,
-            "warnings": [*loaded.warnings, *_warnings(events, requests, unjoined)],
+            "warnings": [*loaded.warnings, *_warnings(events, capture.requests, unjoined), *notes],
             "hosts": events.hosts,
             "figures": figures,
             "unjoined_ids": len(unjoined),
-            "baseline": baseline,
-            "slower": find_slowdowns(baseline, figures) if baseline else [],
+            "baseline": baseline and baseline.figures,
         }
 
-    key = key_of(files_key, config.settings_in_key(), baseline and baseline.model_dump())
+    key = key_of(files_key, config.settings_in_key(), config.max_slowdown, baseline and baseline.key)
     report = publisher.publish(ServingReport, config, plan.profiles.report_fields(done) | {"key": key}, write)
     plan.profiles.finish(done, config.keep_subsets)
     return report

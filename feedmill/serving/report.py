@@ -2,29 +2,23 @@
 
 from collections.abc import Iterator
 
-from feedmill.core.report.manifest import Report
-from feedmill.core.report.summaries import Bar, Chart, Summary, Table, count, duration
-from feedmill.core.settings import Model
-from feedmill.serving.figures import Figures, SlowRequest
+from feedmill.core.report.summaries import Bar, Chart, Plot, Summary, Table, count, duration
+from feedmill.profiling.baseline import ProfileReport
+from feedmill.serving.figures import LATENCIES, Figures, SlowRequest
 
-LATENCIES = {
-    "first_token": "Time to first token",
-    "per_output_token": "Time per output token",
-    "queue_wait": "Queue wait",
-    "total": "Total time",
-}
 PERCENTILES = ("p50", "p90", "p99")
-NOTABLY_SLOWER = 1.05
-SHOWN_ROWS, SHOWN_SPANS = 20, 8
+PHASES = ["Before the queue", "Queued", "Prefill", "Decode", "Unexplained"]
+SHOWN_SPANS = 8
+COURSES = {
+    "first_token_ms": "Longest time to first token (ms), by arrival",
+    "total_ms": "Longest total time (ms), by arrival",
+    "queue_length": "Most requests waiting",
+    "batch_size": "Largest batch",
+    "kvcache_usage": "Highest KV-cache use",
+}
 
 
-class Slowdown(Model):
-    what: str
-    before_ms: float
-    now_ms: float
-
-
-class ServingReport(Report):
+class ServingReport(ProfileReport):
     """Its rows are the profiles' rows, and its subsets profiles."""
 
     row_word, subset_word = "event", "profile"
@@ -33,8 +27,6 @@ class ServingReport(Report):
     figures: Figures
     unjoined_ids: int
     baseline: Figures | None
-    slower: list[Slowdown]
-    """What takes over 5% longer than in the baseline: latencies first, then spans by the time that they gained."""
 
     def describe_use(self) -> str:
         return f", used {self.rows.written:,}"
@@ -44,47 +36,28 @@ class ServingReport(Report):
             [LATENCIES[key], f"{spread.count:,}", *(_time(getattr(spread, at)) for at in (*PERCENTILES, "max"))]
             for key, spread in self.figures.latencies_ms.items()
         ]
-        slower = [
-            [
-                each.what,
-                _time(old := each.before_ms),
-                _time(each.now_ms),
-                f"{each.now_ms / old - 1:+.0%}" if old > 0 else "",
-            ]
-            for each in self.slower[:SHOWN_ROWS]
+        phases = [
+            [key.replace("_", " ").capitalize(), *map(_time, (each.mean, each.p50, each.p90, each.p99))]
+            for key, each in self.figures.phases_ms.items()
         ]
         spans = [
             [name, f"{each.count:,}", *map(_time, (each.mean * each.count, each.p50, each.p99))]
             for name, each in list(self.figures.spans_ms.items())[:SHOWN_SPANS]
         ]
-        slow_header = ["Request", "Total", "Queued", "Prefill", "Decode", "In", "Out", "Preempted", "KV peak", "Batch"]
+        slow_header = ["Request", "At", "Total", "Before", *PHASES[1:], "In", "Out", "Preempted", "KV peak", "Batch"]
         tables = [
             Table("Latencies", ["", "Requests", *PERCENTILES, "Most"], latencies),
-            Table("Slower than the baseline", ["", "Before", "Now", "Change"], slower),
+            self.slowdown_table(),
+            Table("Where a request's time goes", ["", "Mean", *PERCENTILES], phases),
             Table("Slowest requests", slow_header, list(map(_slow_row, self.figures.slowest))),
+            Table("Slowest to a first token", slow_header, list(map(_slow_row, self.figures.slowest_to_first_token))),
             Table("Spans with the most time", ["Span", "Count", "Total", "p50", "p99"], spans),
         ]
-        return Summary(list(_lines(self)), tables, list(_charts(self)))
-
-
-def find_slowdowns(before: Figures, now: Figures) -> list[Slowdown]:
-    def pairs() -> Iterator[tuple[str, float, float]]:
-        for key in (key for key in now.latencies_ms if key in before.latencies_ms):
-            for at in PERCENTILES:
-                yield (
-                    f"{LATENCIES[key]}, {at}",
-                    getattr(before.latencies_ms[key], at),
-                    getattr(now.latencies_ms[key], at),
-                )
-        spans = [(name, before.spans_ms[name], new) for name, new in now.spans_ms.items() if name in before.spans_ms]
-        for name, old, new in sorted(spans, key=lambda each: (each[1].mean - each[2].mean) * each[2].count):
-            yield f"Span {name}, mean", old.mean, new.mean
-
-    return [
-        Slowdown(what=what, before_ms=old, now_ms=new)
-        for what, old, new in pairs()
-        if new > max(old * NOTABLY_SLOWER, 0)
-    ]
+        plots = [
+            Plot(COURSES[key], "seconds from the first event", {"": points})
+            for key, points in self.figures.course.items()
+        ]
+        return Summary([*self.describe_slowdowns(), *_lines(self)], tables, list(_charts(self)), plots)
 
 
 def _time(time_ms: float | None) -> str:
@@ -118,14 +91,23 @@ def _lines(report: ServingReport) -> Iterator[str]:
     if size := figures.batch_size:
         load.append(f"batches of {size.mean:.1f} on average and {size.max:.0f} at most")
     yield f"{'; '.join(load)}."
-    if report.baseline and not report.slower:
-        yield f"Nothing that both captures have takes over {NOTABLY_SLOWER - 1:.0%} longer than in the baseline."
+
+
+def _phases(request: SlowRequest) -> list[float | None]:
+    return [
+        request.before_queue_ms,
+        request.queue_wait_ms,
+        request.prefill_ms,
+        request.decode_ms,
+        request.unexplained_ms,
+    ]
 
 
 def _slow_row(request: SlowRequest) -> list[str]:
     return [
         request.rid,
-        *map(_time, (request.total_ms, request.queue_wait_ms, request.prefill_ms, request.decode_ms)),
+        "" if request.arrival_s is None else f"{request.arrival_s:,.2f} s",
+        *map(_time, (request.total_ms, *_phases(request))),
         *(_number(each, ",") for each in (request.prompt_tokens, request.reply_tokens, request.preemptions)),
         _number(request.peak_kvcache_usage, ".0%"),
         _number(request.mean_batch_size, ".1f"),
@@ -141,7 +123,7 @@ def _charts(report: ServingReport) -> Iterator[Chart]:
             bars += [Bar("baseline", [0, before := getattr(earlier, at)], _time(before))] if earlier else []
         yield Chart(LATENCIES[key], bars)
     slowest = [
-        Bar(each.rid, [each.prefill_ms or 0, each.queue_wait_ms or 0, each.decode_ms or 0], _time(each.total_ms))
+        Bar(each.rid, [time_ms or 0 for time_ms in _phases(each)], _time(each.total_ms))
         for each in report.figures.slowest
     ]
-    yield Chart("Where the slowest requests' time went", slowest, ["Prefill", "Queued", "Decode"])
+    yield Chart("Where the slowest requests' time went", slowest, PHASES)

@@ -36,8 +36,8 @@ class Requests:
     token_ns: Array
     """For each output token after the first."""
     wait_ns: Array
-    first_wait_ns: Array
-    """The part of the wait before the first token."""
+    waits: Array
+    """Three rows, with each stay in a queue: the request's code, the stay's start and its end."""
     preemptions: Array
     cache_hit_rate: Array
 
@@ -52,6 +52,8 @@ class _Measurer:
     def __init__(self, events: Events) -> None:
         self._events, self._request_of = events, events.ids.request_of
         self._raw_ids, self._requests = len(events.ids.raw_ids), len(events.ids.rids)
+        self._streams = np.where(events.name.among(names.RESPONSE), events.numbers("stream"), np.nan)
+        self._ends_early = events.name.among(names.ENDED_IN_PREFILL) & (events.numbers("replyTokenSize=") >= 0)
 
     def _first(self, rows: Array, values: Array, absent: float, by_raw_id: bool = False) -> Array:
         """The value of the first of these events that names each request."""
@@ -76,10 +78,10 @@ class _Measurer:
         groups, values = groups[~np.isnan(values)], values[~np.isnan(values)]
         return np.where(np.bincount(groups, minlength=size) > 0, np.bincount(groups, values, size), np.nan)
 
-    def _waits(self, first_token_at_ns: Array) -> tuple[Array, Array, Array]:
-        """The whole wait, the wait before the first token, and the preemptions."""
+    def _waits(self) -> tuple[Array, Array, Array]:
+        """Each request's whole wait, each stay in a queue, and each request's preemptions."""
         events, queues = self._events, self._events.queues()
-        is_waiting, is_scheduling = queues.among("waiting"), events.name.among(*names.SCHEDULING)
+        is_waiting, is_scheduling = queues.among(*names.WAITING_QUEUES), events.name.among(*names.SCHEDULING)
         enters = events.name.among("Enqueue") & is_waiting
         rows, raw = events.mentions(np.flatnonzero(enters | is_scheduling | events.name.among("Dequeue") & is_waiting))
         order = np.lexsort((events.end_ns[rows], raw))
@@ -87,16 +89,18 @@ class _Measurer:
         follows = np.append(False, raw[1:] == raw[:-1])[: len(raw)]
         was_waiting = follows & np.roll(enters[rows], 1)
         opens, closes = np.flatnonzero(enters[rows] & ~was_waiting), np.flatnonzero(~enters[rows] & was_waiting)
-        closed_ns = events.end_ns[rows[closes]]
-        waits = (closed_ns - events.end_ns[rows[opens[np.searchsorted(opens, closes) - 1]]]).astype(float)
-        is_early = closed_ns <= first_token_at_ns[self._request_of[raw[closes]]]
-        whole, early = (self._largest(self._total(raw[closes], w, self._raw_ids)) for w in (waits, waits * is_early))
+        opened_ns, closed_ns = (
+            events.end_ns[rows[opens[np.searchsorted(opens, closes) - 1]]],
+            events.end_ns[rows[closes]],
+        )
+        whole = self._largest(self._total(raw[closes], (closed_ns - opened_ns).astype(float), self._raw_ids))
+        stays = np.stack([self._request_of[raw[closes]], opened_ns, closed_ns])
         # Back to waiting in the process that has just run it. Another process is the next stage of its way.
         before = rows[opens - 1]
         is_preempted = follows[opens] & is_scheduling[before] & (events.profile[before] == events.profile[rows[opens]])
         swapped = events.mentions(np.flatnonzero(events.name.among("Enqueue") & queues.among("swapped")))[1]
         preempted = self._request_of[np.append(raw[opens[is_preempted]], swapped)]
-        return whole, early, np.bincount(preempted, minlength=self._requests)
+        return whole, stays, np.bincount(preempted, minlength=self._requests)
 
     def _arrivals(self) -> tuple[Array, Array]:
         """For each request, whether it came to one process again, and whether it came to several."""
@@ -116,7 +120,10 @@ class _Measurer:
     def _finished(self, end_ns: Array) -> Array:
         events, flags = self._events, self._events.numbers("endFlag")
         is_last = events.name.among(*names.FINISHING) | events.name.among(names.SENDING) & (flags > 0)
-        if not is_last.any() and np.isnan(flags).all():  # this server does not mark a reply's end
+        is_last = is_last & ~(self._streams > 0) | self._ends_early
+        if (
+            not is_last.any() and np.isnan(flags).all() and np.isnan(self._streams).all()
+        ):  # this server does not mark a reply's end
             return np.asarray(end_ns != NEVER)
         has_ended = np.bincount(events.mentions(np.flatnonzero(is_last))[1], minlength=self._raw_ids) > 0
         matches = map(events.ids.matches.get, events.ids.raw_ids)
@@ -134,21 +141,30 @@ class _Measurer:
     def measure(self) -> Requests:
         events = self._events
         arrival_ns = self._first(events.named(names.ARRIVAL), events.start_ns, NEVER)
-        rows, raw = events.mentions(events.named(*names.FINISHING, names.SENDING, names.TOKEN_STEP))
+        rows, raw = events.mentions(
+            np.flatnonzero(events.name.among(*names.FINISHING, names.SENDING, names.TOKEN_STEP) | self._ends_early)
+        )
         end_ns = _reduce(np.maximum, self._request_of[raw], events.end_ns[rows], self._requests, NEVER)
         delivering = (names.DETOKENIZING, [names.SENDING])
         first_at_ns = np.maximum(*(self._first(events.named(*each), events.end_ns, NEVER) for each in delivering))
+        first_at_ns = np.maximum(first_at_ns, self._first(np.flatnonzero(self._streams >= 0), events.end_ns, NEVER))
         total_ns, first_token_ns = (
             np.where((arrival_ns == NEVER) | (at_ns == NEVER), np.nan, at_ns - arrival_ns)
             for at_ns in (end_ns, first_at_ns)
         )
         steps = self._times_named(names.TOKEN_STEP)
-        replies = np.where(steps > 0, steps, self._first_number("replyTokenSize=", by_raw_id=True))
+        # A server that only prefills states one token, and the one that decodes the rest.
+        stated = (
+            self._first_number("replyTokenSize=", each, by_raw_id=True)
+            for each in (self._ends_early, ~self._ends_early)
+        )
+        replies = np.where(steps > 0, steps, np.fmax(*stated))
         detokenized, sent = (self._largest(self._times_named(*each)) for each in delivering)
         # A reply that is delivered in one piece says nothing of the time between its tokens.
         is_streamed = (np.where(detokenized > 0, detokenized, sent) > 1) & ((longest := self._largest(replies)) > 1)
+        is_streamed &= self._first_number("stream", self._streams >= 0) != 0
         is_repeated, is_handed_on = self._arrivals()
-        wait_ns, first_wait_ns, preemptions = self._waits(first_at_ns)
+        wait_ns, waits, preemptions = self._waits()
         return Requests(
             listed=self._listed(arrival_ns),
             arrival_ns=arrival_ns,
@@ -162,7 +178,7 @@ class _Measurer:
             first_token_ns=first_token_ns,
             token_ns=(total_ns - first_token_ns) / np.where(is_streamed, longest - 1, np.nan),
             wait_ns=wait_ns,
-            first_wait_ns=first_wait_ns,
+            waits=waits,
             preemptions=preemptions,
             cache_hit_rate=self._first_number("hitCache", events.name.among(names.CACHE_HIT)),
         )

@@ -38,7 +38,7 @@ def batch_sizes(events: Events, rows: Array) -> Array:
     return np.where(events.has_ids[rows], np.diff(events.written.offsets.to_numpy())[rows], np.nan)
 
 
-def _batch_types(events: Events, rows: Array) -> Any:
+def batch_types(events: Events, rows: Array) -> Any:
     numbers = events.numbers("batchType")
     uses_numbers = np.isin(events.profile[rows], np.unique(events.profile[~np.isnan(numbers)]))
     numbers, share = numbers[rows], events.numbers("first_step_share", rows)
@@ -91,7 +91,7 @@ def write_batches(events: Events, samples: CacheSamples, write: Write) -> None:
         for part, stored in events.stream(rows, "items"):
             yield part, _common_columns(events, rows[part]) | {"res_list": lists.render(rows[part], stored["items"])}
 
-    _write(write, header, whole | {"batch_type": _batch_types(events, rows)}, parts())
+    _write(write, header, whole | {"batch_type": batch_types(events, rows)}, parts())
 
 
 def _scheduled_as(events: Events, forwards: Array) -> Any:
@@ -105,7 +105,7 @@ def _scheduled_as(events: Events, forwards: Array) -> Any:
     sources = np.empty_like(order)
     sources[order] = order[np.maximum.accumulate(np.where(is_forward[order], 0, np.arange(len(rows))))]
     is_found = ~is_forward[sources] & (sums[sources] == sums) & (sums != 0)
-    return _batch_types(events, rows).take(np.where(is_found, sources, np.arange(len(rows)))[is_forward])
+    return batch_types(events, rows).take(np.where(is_found, sources, np.arange(len(rows)))[is_forward])
 
 
 def write_forwards(events: Events, write: Write) -> None:

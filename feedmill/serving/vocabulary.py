@@ -1,11 +1,14 @@
-"""The names that vLLM and MindIE give their events."""
+"""The names that vLLM, SGLang and MindIE give their events."""
 
 ARRIVAL = "httpReq"
 NAMING_A_REQUEST = (ARRIVAL, "tokenize")
 """These carry the id that the client sees."""
 DETOKENIZING = ("detokenize", "decode")
 SENDING, TOKEN_STEP = "sendResponse", "outputSync"
-FINISHING = ("httpRes", "DecodeEnd")
+RESPONSE, ENDED_IN_PREFILL = "httpRes", "PrefillEnd"
+"""SGLang writes a response for every chunk, with the attribute `stream`. The others write one, at the end."""
+FINISHING = (RESPONSE, "DecodeEnd")
+WAITING_QUEUES = ("waiting", "prefillbootstrap", "decodeprealloc")
 
 MINDIE_SCHEDULING, VLLM_SCHEDULING = SCHEDULING = ("BatchSchedule", "batchFrameworkProcessing")
 EXECUTING = ("modelExec", "Execute", "modelRunnerExec", "specDecoding")

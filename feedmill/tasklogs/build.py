@@ -15,12 +15,16 @@ from feedmill.tasklogs.device import read_platform
 from feedmill.tasklogs.facts import DeviceFacts, gather_facts
 from feedmill.tasklogs.folders import SLICES, info_file, slices_of
 from feedmill.tasklogs.kernels import write_durations
-from feedmill.tasklogs.lines import make_lines, write_suspects, write_task_times
-from feedmill.tasklogs.pairing import match
+from feedmill.tasklogs.lines import Lines, make_lines, write_suspects, write_task_times
+from feedmill.tasklogs.operations import find_operations, write_operations
+from feedmill.tasklogs.operator_times import write_operator_durations
+from feedmill.tasklogs.pairing import Log, match
+from feedmill.tasklogs.stragglers import find_meetings
 from feedmill.tasklogs.timeline import write_timeline
 
 DATABASE, TASK_TIMES, TIMELINE, SUSPECTS = "soc_log.db", "task_time.csv", "timeline.json", "suspect_pairs.csv"
-FACTS_ROLE, DURATIONS_ROLE = "facts", "durations"
+OPERATIONS = "op_summary.csv"
+FACTS_ROLE, DURATIONS_ROLE, OPERATORS_ROLE, MEETINGS_ROLE = "facts", "durations", "operators", "meetings"
 
 
 def _notes(reader: BundleReader) -> Iterator[str]:
@@ -32,6 +36,14 @@ def _notes(reader: BundleReader) -> Iterator[str]:
         stated = re.search(rb"filesize\s*:\s*([0-9]{1,19})", mark)
         if stated and int(stated[1]) != files[name].size_bytes:
             yield f"{name} has {files[name].size_bytes:,} bytes, but its .done file says {int(stated[1]):,}"
+
+
+def _write_operations(log: Log, lines: Lines, files: WorkFiles) -> DeviceFacts:
+    """They are let go before the timeline is written, which takes the most memory."""
+    write_operations(log, operations := find_operations(log, lines), files[OPERATIONS].write)
+    write_operator_durations(log, operations, files[OPERATORS_ROLE].write)
+    files.put(MEETINGS_ROLE, find_meetings(log, lines, operations).tobytes())
+    return gather_facts(log, lines, operations)
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,7 @@ class DeviceMatcher:
             stored = write_database(log, path := storage.join(folder, DATABASE))
             for block in storage.read_once(path):
                 files[DATABASE].write(block)
-        facts, lines = gather_facts(log), make_lines(log)
+        facts = _write_operations(log, lines := make_lines(log), files)
         write_task_times(log, lines, files[TASK_TIMES].write)
         write_timeline(log, lines, self.config, files[TIMELINE].write)
         if facts.suspect_pairs:

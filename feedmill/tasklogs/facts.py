@@ -6,15 +6,17 @@ from feedmill.core.arrays import Array
 from feedmill.core.settings import Model
 from feedmill.profiling.traces import by_track
 from feedmill.tasklogs.decoding import Counts
-from feedmill.tasklogs.lines import name_kernels
+from feedmill.tasklogs.lines import Lines, name_kernels
+from feedmill.tasklogs.operations import Operations
 from feedmill.tasklogs.pairing import Log
 from feedmill.tasklogs.platforms import TASK, WAITING_TYPES
+from feedmill.tasklogs.slices import Columns
 
 MOST_OPEN_TASKS_NAMED = 20
 
 
 class OpenTask(Model):
-    """A task that started, after which nothing more was logged under its id."""
+    """A task that started, and whose end was not logged."""
 
     kernel_name: str
     kernel_type: str
@@ -32,7 +34,18 @@ class StreamUse(Model):
     idle_ns: int
     """Between the stream's first start and its last end."""
     waiting_ns: int
-    """The part of `busy_ns` in tasks that only wait for an event or a notification."""
+    """The part of `busy_ns` in tasks and subtasks that only wait for an event or a notification."""
+
+
+class TimeUse(Model):
+    """The device's span, in parts that add up to it."""
+
+    computing_ns: int = 0
+    communication_ns: int = 0
+    """In collectives, while nothing computes."""
+    waiting_ns: int = 0
+    """In tasks that wait, while neither of those runs."""
+    free_ns: int = 0
 
 
 class DeviceFacts(Model):
@@ -43,7 +56,9 @@ class DeviceFacts(Model):
     never_ended: list[OpenTask] = []
     never_ended_count: int = 0
     streams: list[StreamUse] = []
+    start_unix_ns: int = 0
     span_ns: int = 0
+    time_use: TimeUse = TimeUse()
     working_ns: int = 0
     """The time in which any stream ran a task other than a wait."""
 
@@ -54,14 +69,43 @@ def _covered_ns(starts: Array, ends: Array) -> int:
     return int((reach - np.maximum(starts, np.append(starts[:1], reach[:-1]))).sum())
 
 
+def _union_ns(*parts: tuple[Columns, Array]) -> int:
+    """Of some rows of each of these tables."""
+    starts, ends = (np.concatenate([spans[name][rows] for spans, rows in parts]) for name in ("start_time", "end_time"))
+    if (starts[1:] < starts[:-1]).any():
+        starts, ends = starts[order := np.argsort(starts, kind="stable")], ends[order]
+    return _covered_ns(starts, ends)
+
+
+def _time_use(log: Log, lines: Lines, operations: Operations, span_ns: int) -> TimeUse:
+    is_collective, is_wait = (
+        operations.is_collective,
+        log.device.platform.is_among(lines.columns["type"], WAITING_TYPES),
+    )
+    computing = busy = _union_ns((operations.columns, ~is_collective))
+    if is_collective.any():
+        busy = _covered_ns(operations.columns["start_time"], operations.columns["end_time"])
+    taken = (
+        _union_ns((operations.columns, np.ones_like(is_collective)), (lines.columns, is_wait))
+        if is_wait.any()
+        else busy
+    )
+    return TimeUse(
+        computing_ns=computing,
+        communication_ns=busy - computing,
+        waiting_ns=taken - busy,
+        free_ns=max(span_ns - taken, 0),
+    )
+
+
 def _never_ended(log: Log, last_starts: dict[int, int]) -> tuple[list[OpenTask], int]:
     records = log.tables[TASK.table].unmatched
-    rows = np.flatnonzero(records["is_last"] & ~records["is_end"])
+    rows = np.flatnonzero(~records["is_end"])
     keys, times = records["key"][rows], records["time"][rows]
     streams, tasks = log.streams(keys), log.tasks(keys)
     last_start = np.full(2**16, np.iinfo(np.int64).min)
     last_start[list(last_starts)] = list(last_starts.values())
-    is_last = times >= last_start[streams]
+    is_last = (times >= last_start[streams]) & records["is_last"][rows]
     named = np.lexsort((times, ~is_last))[:MOST_OPEN_TASKS_NAMED]
     codes, kernels = name_kernels(log, log.host.kernel_of(keys[named], times[named]), records["task_type"][rows[named]])
     open_tasks = [
@@ -78,15 +122,19 @@ def _never_ended(log: Log, last_starts: dict[int, int]) -> tuple[list[OpenTask],
     return open_tasks, len(rows)
 
 
-def gather_facts(log: Log) -> DeviceFacts:
+def gather_facts(log: Log, lines: Lines, operations: Operations) -> DeviceFacts:
     tasks = log.tables[TASK.table].pairs
     starts, ends, streams = tasks["start_time"], tasks["end_time"], log.streams(tasks["key"])
-    is_work = ~np.isin(log.device.platform.task_types, WAITING_TYPES)[tasks["task_type"]]
+    is_work = ~log.device.platform.is_among(tasks["task_type"], WAITING_TYPES)
+    is_work[lines.graphs["row"]] = False  # its subtasks stand for it
+    inner = np.flatnonzero(lines.columns["in_graph"])
+    inner = inner[~log.device.platform.is_among(lines.columns["type"][inner], WAITING_TYPES)]
+    inner_streams, span_ns = log.streams(lines.columns["key"][inner]), int(ends.max() - starts[0]) if len(starts) else 0
     uses, last_starts = [], {}
     for rows in by_track(streams):
         stream, work, busy_ns = int(streams[rows[0]]), rows[is_work[rows]], _covered_ns(starts[rows], ends[rows])
         idle_ns = int(ends[rows].max() - starts[rows[0]]) - busy_ns
-        waiting_ns = busy_ns - _covered_ns(starts[work], ends[work])
+        waiting_ns = max(busy_ns - _union_ns((tasks, work), (lines.columns, inner[inner_streams == stream])), 0)
         use = StreamUse(stream_id=stream, tasks=len(rows), busy_ns=busy_ns, idle_ns=idle_ns, waiting_ns=waiting_ns)
         uses.append(use)
         last_starts[stream] = int(starts[rows[-1]])
@@ -99,6 +147,8 @@ def gather_facts(log: Log) -> DeviceFacts:
         never_ended=never_ended,
         never_ended_count=never_ended_count,
         streams=uses,
-        span_ns=int(ends.max() - starts[0]) if len(starts) else 0,
-        working_ns=_covered_ns(starts[is_work], ends[is_work]),
+        start_unix_ns=int(starts[0]) + log.device.unix_offset_ns if len(starts) else 0,
+        span_ns=span_ns,
+        time_use=_time_use(log, lines, operations, span_ns),
+        working_ns=_union_ns((tasks, is_work), (lines.columns, inner)),
     )

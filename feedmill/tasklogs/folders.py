@@ -18,7 +18,8 @@ _DEVICE_FILE = re.compile(
     rf"(info\.json|dev_start\.log|host_start\.log|start_info|end_info)(\.\d+)?|{SLICES}\.slice_\d+(\.done)?"
 )
 _HOST_FILE = re.compile(
-    r"(un)?aging\.(compact\.(expand_stream_spec|task_track)|additional\.(type_info|hash)_dic)\.slice_\d+"
+    r"(un)?aging\.(api_event\.data|compact\.(expand_stream_spec|task_track(_v2)?|node_basic_info)"
+    r"|additional\.(type_info_dic|hash_dic|tensor_info))\.slice_\d+"
 )
 
 

@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -41,14 +42,20 @@ def write_durations(lines: Lines, write: Write) -> None:
         write(durations[rows].data)
 
 
+def read_groups(data: bytes) -> Iterator[tuple[list[Any], Array]]:
+    """What the first line says of each group, and its durations."""
+    start = data.index(b"\n") + 1
+    for *head, count in json.loads(data[:start]):
+        yield head, np.frombuffer(data, "<i8", count, start)
+        start += 8 * count
+
+
 def summarize(stored: Iterable[bytes]) -> list[Kernel]:
     """The kernel with the most time comes first."""
     parts: dict[tuple[str, str], list[Array]] = defaultdict(list)
     for data in stored:
-        start = data.index(b"\n") + 1
-        for name, kernel_type, count in json.loads(data[:start]):
-            parts[name, kernel_type].append(np.frombuffer(data, "<i8", count, start))
-            start += 8 * count
+        for (name, kernel_type), durations in read_groups(data):
+            parts[name, kernel_type].append(durations)
     totals = {kernel: sum(int(part.sum()) for part in of_kernel) for kernel, of_kernel in parts.items()}
     kernels, total_ns = [], sum(totals.values())
     for kernel in sorted(parts, key=lambda kernel: (-totals[kernel], kernel)):

@@ -1,5 +1,6 @@
 """The lines of `task_time.csv`: tasks with their kernels' names, or in their place their subtasks."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,9 @@ from feedmill.core import progress
 from feedmill.core.arrays import Array
 from feedmill.core.storage import Write
 from feedmill.profiling.text_columns import batches, decimals, write_csv
-from feedmill.tasklogs.host import NO_NAME
+from feedmill.tasklogs.operators import NO_NAME
 from feedmill.tasklogs.pairing import Log
-from feedmill.tasklogs.platforms import SUBTASK, SUBTASK_TYPES, TASK
+from feedmill.tasklogs.platforms import COMPUTING_TYPES, SUBTASK, SUBTASK_TYPES, TASK
 from feedmill.tasklogs.slices import Columns, join_columns
 from feedmill.tasklogs.time_index import TimeIndex
 
@@ -21,6 +22,8 @@ HEADER = "Device_id,kernel_name,kernel_type,stream_id,task_id,task_time(us),task
 SUSPECTS_HEADER = "table_name,stream_id,task_id,task_time(us),task_start(us),task_stop(us)"
 NO_SUBTASK = 2**32 - 1
 TYPES_THAT_SAY_NOTHING = ("", "FFTS_PLUS")
+KERNEL_TYPES = re.compile(r"\d*|.*KERNEL.*|FFTS_PLUS|STARS_COMMON|MULTIPLE_TASK")
+"""The host's types that may compute. The runtime's own control tasks run on the same cores."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Lines:
     columns: Columns
     kernels: list[tuple[str, str]]
     """The name and type to which `kernel` points."""
+    graphs: Columns
+    """The tasks of those subtasks, with their `row` among all tasks and whether any subtask `computes`."""
 
     def texts(self, part: int) -> Any:
         return pa.array([kernel[part] for kernel in self.kernels], pa.large_string())
@@ -47,7 +52,8 @@ def name_kernels(log: Log, launches: Array, device_types: Array) -> tuple[Array,
     return np.array(places, np.int32)[combined.indices.to_numpy()], list(kernels)
 
 
-def _with_subtasks(log: Log, lines: Columns, subtasks: Columns) -> Columns:
+def _with_subtasks(log: Log, lines: Columns, subtasks: Columns) -> tuple[Columns, Columns]:
+    """The lines, and the graphs."""
     index = TimeIndex(subtasks["key"], subtasks["start_time"])
     firsts = index.places(lines["key"], lines["start_time"])
     counts = index.places(lines["key"], lines["end_time"] + 1) - firsts
@@ -57,15 +63,17 @@ def _with_subtasks(log: Log, lines: Columns, subtasks: Columns) -> Columns:
     is_graph[parents[subtasks["subtask_id"][rows] > 0]] = True
     of_subtasks = {name: subtasks[name][rows] for name in ("key", "start_time", "end_time", "subtask_id")} | {
         "type": subtasks["subtask_type"][rows] + np.uint16(len(log.device.platform.task_types)),
-        "launch": np.where(is_graph[parents], log.host.labels[-1], lines["launch"][parents]),
+        "launch": lines["launch"][parents],
         "in_graph": is_graph[parents],
         "parent": parents,
     }
-    whole = np.flatnonzero(counts == 0)
+    whole, graph_rows = np.flatnonzero(counts == 0), np.flatnonzero(is_graph)
+    computes = np.isin(graph_rows, parents[log.device.platform.is_among(of_subtasks["type"], COMPUTING_TYPES)])
+    graphs = {name: column[graph_rows] for name, column in lines.items()} | {"row": graph_rows, "computes": computes}
     lines = join_columns([{name: column[whole] for name, column in lines.items()} | {"parent": whole}, of_subtasks])
     order = np.argsort(lines.pop("parent"), kind="stable")
     order = order[np.argsort(lines["start_time"][order], kind="stable")]
-    return {name: lines.pop(name)[order] for name in list(lines)}
+    return {name: lines.pop(name)[order] for name in list(lines)}, graphs
 
 
 def make_lines(log: Log) -> Lines:
@@ -78,10 +86,18 @@ def make_lines(log: Log) -> Lines:
         "subtask_id": np.full(len(keys), NO_SUBTASK, np.uint32),
         "in_graph": np.zeros(len(keys), bool),
     }
+    graphs = {name: column[:0] for name, column in lines.items()} | {
+        "row": np.empty(0, int),
+        "computes": np.empty(0, bool),
+    }
     if subtasks := log.tables.get(SUBTASK.table):
-        lines = _with_subtasks(log, lines, subtasks.pairs)
-    lines["kernel"], kernels = name_kernels(log, lines.pop("launch"), lines.pop("type"))
-    return Lines(lines, kernels)
+        lines, graphs = _with_subtasks(log, lines, subtasks.pairs)
+    lines["kernel"], kernels = name_kernels(
+        log, np.where(lines["in_graph"], log.host.labels[-1], lines["launch"]), lines["type"]
+    )
+    is_kernel = np.array([bool(KERNEL_TYPES.fullmatch(kind)) for _, kind in log.host.kernels])
+    lines["computes"] = log.device.platform.is_among(lines["type"], COMPUTING_TYPES) & is_kernel[lines["launch"]]
+    return Lines(lines, kernels, graphs)
 
 
 def title_of(kernel: tuple[str, str]) -> str:

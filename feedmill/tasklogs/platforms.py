@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from feedmill.core.arrays import Array
+
 
 @dataclass(frozen=True)
 class Bits:
@@ -54,23 +58,38 @@ FUSION = Kind(
 )
 
 
-def _numbered(names: str, size: int) -> list[str]:
+def numbered(names: str, size: int) -> list[str]:
     """A number without a name, written as a dash, is its own name."""
     given = dict(enumerate(names.split(",")))
     return [name if (name := given.get(number, "-").strip()) != "-" else str(number) for number in range(size)]
 
 
-SUBTASK_TYPES = _numbered(
+SUBTASK_TYPES = numbered(
     """AIC, AIV, -, Notify Wait, Notify Record, Write Value, MIX_AIC, MIX_AIV, SDMA, Data Context,
     Invalidate Data Context, Writeback Data Context, AI_CPU, Load Context, -, DSA""",
     256,
 )
-FFTS_TYPES = _numbered("AIC only, AIV only, Automatic Threading Mode, Manual Threading Mode, FFTS+", 8)
+FFTS_TYPES = numbered("AIC only, AIV only, Automatic Threading Mode, Manual Threading Mode, FFTS+", 8)
 CORE_TYPES = ["AIC", "AIV"]
 # By the unit mask, of which the highest bit counts.
 FUSION_UNITS = [("UNKNOWN", "CPU", "AICPU", "AICORE", "CCU", "CCU")[mask.bit_length()] for mask in range(32)]
 CCU_DIES = [{4: 0, 5: 1}.get(mask.bit_length()) for mask in range(32)]
-WAITING_TYPES = ("EVENT_WAIT_SQE", "NOTIFY_WAIT_SQE")
+WAITING_FOR_A_CARD = ("NOTIFY_WAIT_SQE", "Notify Wait")
+WAITING_TYPES = ("EVENT_WAIT_SQE", *WAITING_FOR_A_CARD)
+COMPUTING_TYPES = (
+    "AI_CORE",
+    "AI_CPU",
+    "AIV_SQE",
+    "DSA_SQE",
+    "FUSION",
+    "AICPU_H",
+    "AICPU_D",
+    "AIC",
+    "AIV",
+    "MIX_AIC",
+    "MIX_AIV",
+    "DSA",
+)
 
 
 @dataclass(frozen=True)
@@ -81,11 +100,15 @@ class Platform:
     is_v6: bool = False
     """Then a task id has 32 bits, and only the host knows its stream."""
 
+    def is_among(self, types: Array, names: tuple[str, ...]) -> Array:
+        """`types` counts the task types, and after those the subtask types."""
+        return np.isin(self.task_types + SUBTASK_TYPES, names)[types]
+
 
 _BEFORE_V6 = Platform(
     64,
     (TASK, SUBTASK),
-    _numbered(
+    numbered(
         """AI_CORE, AI_CPU, AIV_SQE, PLACE_HOLDER_SQE, EVENT_RECORD_SQE, EVENT_WAIT_SQE, NOTIFY_RECORD_SQE,
         NOTIFY_WAIT_SQE, WRITE_VALUE_SQE, VQ6_SQE, TOF_SQE, SDMA_SQE, VPC_SQE, JPEGE_SQE, JPEGD_SQE, DSA_SQE,
         ROCCE_SQE, PCIE_DMA_SQE, HOST_CPU_SQE, CDQM_SQE, C_CORE_SQE""",
@@ -95,7 +118,7 @@ _BEFORE_V6 = Platform(
 _V6 = Platform(
     32,
     (TASK, BLOCK, FUSION),
-    _numbered(
+    numbered(
         """AI_CORE, AIV_SQE, FUSION, PLACE_HOLDER_SQE, AICPU_H, AICPU_D, NOTIFY_RECORD_SQE, NOTIFY_WAIT_SQE,
         WRITE_VALUE_SQE, UBDMA, ASYNCDMA, SDMA_SQE, VPC_SQE, JPEGE_SQE, JPEGD_SQE, CMO_SQE, CCU_SQE, -, -, -,
         CONDITION_SQE, END_SQE""",

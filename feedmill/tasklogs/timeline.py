@@ -13,6 +13,7 @@ from feedmill.profiling import traces
 from feedmill.profiling.text_columns import batches
 from feedmill.tasklogs.config import TasklogsConfig
 from feedmill.tasklogs.lines import Lines, title_of
+from feedmill.tasklogs.operators import NO_NAME
 from feedmill.tasklogs.pairing import Log
 from feedmill.tasklogs.platforms import BLOCK, CORE_TYPES
 from feedmill.tasklogs.slices import Columns
@@ -57,10 +58,20 @@ class _Timeline:
 
     def add_tasks(self, lines: Lines) -> None:
         spans, streams = lines.columns, self._log.streams(lines.columns["key"])
-        titles, types = _texts(list(map(title_of, lines.kernels))), _texts([kernel[1] for kernel in lines.kernels])
+        types = _texts([kernel[1] for kernel in lines.kernels])
+        names = [each.name if each and each.name != NO_NAME else "" for each in self._log.host.operators]
+        operators, is_named = _texts([name or NO_NAME for name in names]), np.array(list(map(bool, names)))
+        titles, kernels = (
+            _texts([*map(title_of, lines.kernels), *names]),
+            _texts([kernel[0] for kernel in lines.kernels]),
+        )
         for rows, fields, ids in self._process("Ascend Hardware", HARDWARE_INDEX, spans, streams, "Stream {}".format):
             args = {"Task Type": types(spans["kernel"][rows]), **ids, "Subtask Id": spans["subtask_id"][rows]}
-            self._trace.add_many({"name": titles(spans["kernel"][rows]), **fields, "args": args})
+            codes, launches = spans["kernel"][rows], spans["launch"][rows]
+            if is_named.any():
+                args |= {"Op Name": operators(launches), "Kernel Name": kernels(codes)}
+                codes = np.where(spans["computes"][rows] & is_named[launches], launches + len(lines.kernels), codes)
+            self._trace.add_many({"name": titles(codes), **fields, "args": args})
 
     def add_blocks(self, blocks: Columns) -> None:
         def name_core(track: int) -> str:

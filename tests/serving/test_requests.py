@@ -88,14 +88,18 @@ def test_a_preempted_request_waits_only_while_it_is_queued():
     cache = [
         event("KVCacheStatus", at, domain="KVCache", UsagePercent_=use) for at, use in ((5, 0.5), (55, 98), (200, 1))
     ]
+    steps += [event("modelExec", at, [raw], length) for at, length in ((4, 40), (71, 20), (72, 5))]
     profile([*call("a", for_ms=100, tokens=6), *queued, *steps, *cache, event("Enqueue", 90, raw, status="running")])
     figures = serving().figures
     assert figures.slowest[0].model_dump() == {
         "rid": "a",
         "total_ms": 100,
         "queue_wait_ms": 14,
-        "prefill_ms": 47,
-        "decode_ms": 39,
+        "arrival_s": 0,
+        "before_queue_ms": 1,
+        "prefill_ms": 40,
+        "decode_ms": 20,
+        "unexplained_ms": 25,
         "preemptions": 1,
         "prompt_tokens": 7,
         "reply_tokens": 6,
@@ -173,13 +177,13 @@ def test_each_of_mindies_caches_has_its_own_size():
 
 def test_a_baseline_shows_what_got_slower():
     for root, total_ms in (("before", 10), ("in", 20)):
-        profile(
-            [*call("a", for_ms=total_ms), event("forward", 1, for_ms=total_ms / 4), event("same", 1, for_ms=1)],
-            root=root,
-        )
+        spans = [
+            event(name, at, for_ms=length) for at in range(9) for name, length in (("forward", total_ms), ("same", 1))
+        ]
+        profile([*(each for at in range(20) for each in call(f"r{at}", at, total_ms)), *spans], root=root)
     serving(input="before", output="old")
     slower = serving(baseline="old").summarize().tables[1].rows
-    assert ["Total time, p99", "10.00 ms", "20.00 ms", "+100%"] in slower
+    assert ["Total time, p50", "10.00 ms", "20.00 ms", "+100%", "20 and 20"] in slower
     assert [row[0] for row in slower if row[0].startswith("Span")] == ["Span forward, mean"]
     serving(output="old")
     assert serving(baseline="old").slower == []

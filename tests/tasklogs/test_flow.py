@@ -74,10 +74,10 @@ def test_a_kernel_that_never_ends_is_named_first():
     assert lost.endswith("Its stream went on, so its end record may be lost.")
 
 
-def test_the_summary_has_kernels_streams_and_the_device_that_works_longest():
+def test_the_summary_has_kernels_streams_and_no_slowest_device_without_evidence():
     capture(spans((0, 1000, {}), (500, 2000, {}), (5000, 8000, {}), (0, 9000, {"stream": 2, "task_type": EVENT_WAIT})))
     capture(spans((0, 6000, {})), device="PROF_1/device_1")
-    assert tasklogs().slowest_device == "PROF_1/device_1"
+    assert tasklogs().slowest_device is None
     assert [",".join(row) for row in read_csv("out/kernel_summary.csv")] == [
         "kernel_name,kernel_type,count,total(us),share(%),mean(us),min(us),p50(us),p90(us),p99(us),max(us)",
         "N/A,AI_CORE,4,11.500,56.098,2.875,1.000,2.250,5.100,5.910,6.000",
