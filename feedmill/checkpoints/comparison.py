@@ -23,7 +23,7 @@ from feedmill.core.arrays import Array
 from feedmill.core.storage import FileInfo
 from feedmill.core.work.workers import map_in_order
 
-STEP_BYTES = 2**19  # stays in the CPU's cache
+STEP_BYTES = 2**21  # with smaller steps, threads spend their time waiting for the GIL
 WINDOW_BYTES = 32 * 2**20
 NO_ROW = -1
 

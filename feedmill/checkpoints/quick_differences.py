@@ -1,4 +1,4 @@
-"""The differences of ordinary rows, in float32 and in steps that stay in the CPU's cache.
+"""The differences of ordinary rows, in float32.
 
 float64 decides each element that lies near a bound, and each row that could be among the worst. So verdicts,
 counts of mismatches, the worst rows and the largest relative difference are exact. The other figures have float32's

@@ -26,11 +26,30 @@ def _as_keys(texts: Texts, column: Column, rows: Array | None = None) -> tuple[A
     return pc.if_else(matches, keys, MISSING), problems
 
 
+def _without_brackets(texts: Texts, separator: str) -> tuple[Any, dict[int, str]]:
+    """pandas writes a list as `['a', 'b']`, and an array as `[1 2]`."""
+    if separator.strip() not in ("", ","):
+        return texts.distinct, {}
+    is_list = pc.match_substring_regex(texts.distinct, r"^\[[^\[\]]*\]$")
+    if not is_list.true_count:
+        return texts.distinct, {}
+    inner = pc.replace_substring_regex(pc.utf8_slice_codeunits(texts.distinct, 1, -1), r"np\.\w+\(([^()]*)\)", r"\1")
+    plain = f"[^'\"\\\\{separator[0]}]*"
+    item = rf"""\s*({plain}|'{plain}'|"{plain}")\s*"""
+    is_clear = pc.match_substring_regex(inner, f"^{item}({separator[0]}{item})*$")
+    is_bad = flags(is_list) & (~flags(is_clear) | flags(pc.match_substring_regex(inner, r"\s\.\.\.\s")))
+    problems = find_problems(texts, is_bad, "a list that is cut short or cannot be split (join its values with |)")
+    inner = pc.replace_substring_regex(pc.replace_substring_regex(inner, "['\"]", ""), r"\s*\n\s*", " ")
+    return pc.if_else(is_list, inner, texts.distinct), problems
+
+
 def _convert_multi(cells: Any, column: Column, missing: list[str]) -> Converted:
     assert column.length
+    unclear: dict[int, str] = {}
     if not pa.types.is_list((lists := cells).type):
         whole = Texts.of(cells, missing)  # a marker such as N/A may hold the separator
-        lists = pc.split_pattern(whole.distinct, column.separator).take(whole.codes)
+        distinct, unclear = _without_brackets(whole, column.separator)
+        lists = pc.split_pattern(distinct, column.separator).take(whole.codes)
     texts, rows = Texts.of(pc.list_flatten(lists), missing), pc.list_parent_indices(lists).to_numpy()
     keys, problems = _as_keys(texts, column, rows)
     is_value = ~texts.missing_cells()
@@ -44,7 +63,7 @@ def _convert_multi(cells: Any, column: Column, missing: list[str]) -> Converted:
     if not column.truncate:
         why = f"values, but its length is {column.length} (raise it, or set keep to first or last)"
         problems |= {row: f"has {counts[row]} {why}" for row in np.flatnonzero(counts > column.length).tolist()}
-    return Converted(values, lambda: counts == 0, keys, problems, {"truncated_cells": counts > column.length})
+    return Converted(values, lambda: counts == 0, keys, problems | unclear, {"truncated_cells": counts > column.length})
 
 
 def _convert_text(texts: Texts) -> Converted:

@@ -109,8 +109,9 @@ class Column(Model):
             raise ValueError("with standardize, a missing number gets the mean, so remove fill")
         if self.type == "text" and (self.role == "label" or self.fill is not None):
             raise ValueError("type: text is for a passthrough column without fill")
-        if self.role == "passthrough" and self.type == "int64" and not float(self.fill or 0).is_integer():
-            raise ValueError("the fill of an int64 column must be a whole number")
+        fill = float(self.fill or 0)
+        if self.role == "passthrough" and self.type == "int64" and not (fill.is_integer() and abs(fill) <= 2**53):
+            raise ValueError("the fill of an int64 column must be a whole number of at most 15 digits")
         if self.role == "passthrough" and self.optional and self.type != "text" and self.fill is None:
             raise ValueError("give the fill, which files without this column get")
         return self

@@ -45,14 +45,6 @@ def _choose(config: RecordsConfig, recipe: Recipe) -> dict[str, FeatureMap]:
     maps = {uri: _read_map(uri, recipe) for uri in dict.fromkeys([published_uri, own_uri]) if storage.stat(uri)}
     if len(maps) > 1 and not maps[own_uri].contains(maps[published_uri]):
         raise ConfigError(f"{published_uri} has ids that {own_uri} lacks. Choose another output.")
-    if (
-        not config.train
-        and config.feature_map
-        and storage.real(locate(config.feature_map)) == storage.real(published_uri)
-    ):
-        raise ConfigError(
-            f"Without train, this run would remove the records in {config.output}. Choose another output."
-        )
     if config.feature_map and (named_uri := locate(config.feature_map)) != own_uri:
         named, own = _read_map(named_uri, recipe), next(reversed(maps.values()), None)
         if storage.is_s3(named_uri) and storage.stat((owner := output_at(storage.parent(named_uri))).journal_uri):
@@ -91,6 +83,8 @@ def earlier_map(config: RecordsConfig, recipe: Recipe) -> FeatureMap | None:
         return None
     maps, output, stamps = _choose(config, recipe), config.target, dict[str, Stamp | None]()
     newest, manifest = next(reversed(maps.values()), None), output.read_manifest()
+    if manifest and not config.train and any(file.path.startswith("train/") for file in manifest.outputs):
+        raise ConfigError(f"Without train, a run would remove the records in {output.folder}. Choose another output.")
     if manifest and (stated := getattr(manifest, "map_stamp", None)):
         stamps[output.manifest_uri] = Stamp.model_validate(stated)
     elif manifest:  # without a stamp, only the very same file will do

@@ -53,10 +53,14 @@ def fit_edges(name: str, column: Column, chunks: list[StoredChunk], sample: Arra
     if column.quantiles:
         assert sample is not None
         numbers = np.sort(sample.ravel())
-        # An edge is the first number above a quantile, so that a value which fills several buckets gets one of its own.
+        # An edge lies halfway between a quantile and the next larger number. So a value that fills several buckets
+        # gets one of its own, and none changes its bucket if it comes as float32.
         quantiles = numbers[np.maximum(np.arange(1, column.quantiles) * len(numbers) // column.quantiles - 1, 0)]
         places = np.unique(np.searchsorted(numbers, quantiles, side="right"))
-        return list(numbers[places[places < len(numbers)]].tolist())
+        places = places[places < len(numbers)]
+        return list(
+            np.maximum((numbers[places - 1] + numbers[places]) / 2, np.nextafter(numbers[places - 1], np.inf)).tolist()
+        )
     assert column.buckets
     if not (ends := [end for chunk in chunks for end in chunk.summary.ranges.get(name, ())]):
         raise _nothing_to_fit(name, column)

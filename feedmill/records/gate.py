@@ -63,6 +63,10 @@ def keep_baseline(config: RecordsConfig, baseline: Baseline) -> None:
             write_checked(uri, baseline)
 
 
+def _label(value: str) -> str:
+    return value if (short := shorten(value)) == value else f"{short} ({key_of(value)[:6]})"
+
+
 def _with_values(figures: Figures, counted: Counted, table: str, earlier: FeatureMap | None) -> Figures:
     counts = np.where(pc.equal(counted.keys, MISSING), 0, counted.counts)
     if not (total := counts.sum()):
@@ -70,7 +74,7 @@ def _with_values(figures: Figures, counted: Counted, table: str, earlier: Featur
     least = max(np.partition(counts, -min(TOP_VALUES, len(counts)))[-min(TOP_VALUES, len(counts))], 1)
     frequent = np.flatnonzero(counts >= least)
     top = frequent[np.argsort(-counts[frequent], kind="stable")[:TOP_VALUES]]
-    shares = {shorten(counted.keys[at].as_py()): float(counts[at] / total) for at in top}
+    shares = {_label(counted.keys[at].as_py()): float(counts[at] / total) for at in top}
     if not earlier or table not in earlier.entries:
         return figures.model_copy(update={"top_shares": shares})
     known = counts[earlier.places_of(table, counted.keys) != NO_ID].sum() / total
@@ -113,6 +117,7 @@ class Gate:
                 kept = {name: last.figures.get(name, Figures()).known_share for name in figures}
                 self._refuse(figures, [])
                 figures = {name: each.model_copy(update={"known_share": kept[name]}) for name, each in figures.items()}
-            self._refuse(figures, shifts := rank_shifts(last.figures, figures))
+            watched = self._config.max_shift if isinstance(self._config.max_shift, dict) else {}
+            self._refuse(figures, shifts := rank_shifts(last.figures, figures, watched))
         paths, contents = ({file.marks[place] for file in self._files} for place in (0, 1))
         return Baseline(paths=last.paths | paths, contents=last.contents | contents, figures=figures, shifts=shifts)

@@ -100,7 +100,11 @@ def _without_markers(texts: Texts, numbers: Array, is_number: Array, missing: li
     markers = [float(text) for text in missing if re.fullmatch(NUMBER, text, re.ASCII)]
     if texts.are_numbers:
         is_number, numbers = np.ones_like(is_number), texts.distinct.to_numpy(zero_copy_only=False)
-        markers += [float(text) for text in missing if text in ("inf", "-inf")]
+        with np.errstate(over="ignore"):  # they may have been float32
+            markers += [
+                *np.array(markers, np.float32).tolist(),
+                *(float(text) for text in missing if text in ("inf", "-inf")),
+            ]
     return texts.without(is_number & np.isin(numbers, markers)) if markers else texts
 
 

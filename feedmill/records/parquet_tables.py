@@ -42,8 +42,11 @@ def as_text(array: Any, keeps_numbers: bool = False) -> Any:
 
 def as_cells(array: Any, name: str, column: Column, source: str) -> Any:
     """A typed column as `convert` takes it."""
-    if pa.types.is_nested(array.type) and not (_is_list(array.type) and column.length):
-        raise InputError(f'{source}: column "{name}" is {array.type}. Only a multi column or a vector may be a list.')
+    is_flat_list = _is_list(array.type) and not pa.types.is_nested(array.type.value_type)
+    if pa.types.is_nested(array.type) and not (is_flat_list and column.length):
+        raise InputError(
+            f'{source}: column "{name}" is {array.type}. Only a multi column or a vector may be a flat list.'
+        )
     try:
         values = array.flatten() if _is_list(array.type) else array
         holds_ids = column.is_category or (column.role == "passthrough" and column.type != "float32")
@@ -53,7 +56,7 @@ def as_cells(array: Any, name: str, column: Column, source: str) -> Any:
                 raise InputError(
                     f'{source}: column "{name}" is {array.type}, which rounds its ids. Store them as integers.'
                 )
-        return as_text(array, keeps_numbers=column.role == "dense")
+        return as_text(array, keeps_numbers=column.role == "dense" and is_flat_list == column.is_vector)
     except pa.ArrowException as error:
         raise InputError(
             f'{source}: column "{name}" is {array.type}, not text or numbers. Convert or ignore it.'

@@ -82,6 +82,8 @@ class Recipe(Model):
     @classmethod
     def _share_within_tables(cls, columns: dict[str, Column]) -> dict[str, Column]:
         for table, names in _by_table(columns).items():
+            if table in columns and (other := columns[table].table) not in (None, table):
+                raise ValueError(f"{names[0]} names the table {table}, but the column {table} has the table {other}")
             if len(names) > 1:
                 shared = _shared_options(table, [columns[name] for name in names])
                 columns = columns | {name: columns[name].model_copy(update=shared) for name in names}

@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedmill.core.errors import ConfigError
+from feedmill.records.cells import convert
+from feedmill.records.columns import Column
 from feedmill.records.feature_map import NO_ID, FeatureMap, places_in
 from feedmill.records.layout import Layout
 from feedmill.records.recipe import Recipe
@@ -41,15 +43,27 @@ def _differences(feature_map: FeatureMap, recipe: Recipe) -> Iterator[str]:
         if table in layout.slots and not _keeps_ids(feature_map, table, rules):
             yield f'in column "{recipe.members[table][0]}"'
     for name, column in recipe.used.items():
-        had_ids = (
-            layout.column(name).has_slot if name in layout.meanings else not layout.meanings and name in layout.slots
-        )
+        had_ids = layout.column(name).has_slot if name in layout.meanings else name in layout.slots
         if column.has_slot and had_ids and layout.table_of(name) != (column.table or name):
             yield f'in the table of column "{name}"'
     if layout.slots and not any(
         name in layout.slots or name in layout.meanings for name in recipe.tables or recipe.used
     ):
         yield "in every column that has ids"
+
+
+def _markers_that_are_values(feature_map: FeatureMap, name: str, column: Column, markers: list[str]) -> list[str]:
+    """Only new markers count, since in a shared table another column may have such a value."""
+    layout, entries = feature_map.layout, feature_map.entries.get(column.table or name)
+    earlier = layout.column(name).missing if name in layout.meanings else markers * bool(column.table)
+    if entries is None or not (new := [text for text in markers if text and text not in earlier]):
+        return []
+    keys = pa.array(new)
+    if name in layout.meanings:
+        as_cells = convert(keys, column.model_copy(update={"role": "categorical"}), [], ".")
+        keys = as_cells.keys.take(as_cells.values)
+    places = places_in(keys.cast(pa.large_string()), entries["value"].combine_chunks())
+    return [text for text, key, place in zip(new, keys.to_pylist(), places, strict=True) if key and place != NO_ID]
 
 
 def refuse_other_ids(uri: str, feature_map: FeatureMap, recipe: Recipe) -> None:
@@ -59,20 +73,10 @@ def refuse_other_ids(uri: str, feature_map: FeatureMap, recipe: Recipe) -> None:
             "output; map_mode=fit numbers all values anew, which makes trained embeddings useless."
         )
     for name, column in recipe.categories.items():
-        if (entries := feature_map.entries.get(column.table or name)) is None:
-            continue
-        # In a shared table, another column may have such a value.
-        is_known = name in feature_map.layout.meanings
-        earlier = (
-            feature_map.layout.column(name).missing if is_known else recipe.missing_in(column) * bool(column.table)
-        )
-        markers = pa.array(
-            [text for text in recipe.missing_in(column) if text and text not in earlier], pa.large_string()
-        )
-        if len(markers) and (is_value := places_in(markers, entries["value"].combine_chunks()) != NO_ID).any():
+        for marker in _markers_that_are_values(feature_map, name, column, recipe.missing_in(column)):
             raise ConfigError(
-                f'In {uri}, {markers[is_value.argmax()].as_py()!r} is a value of column "{name}". As a missing marker '
-                "it would get another id. Remove it from missing, or use another output."
+                f'In {uri}, {marker!r} is a value of column "{name}". As a missing marker it would get another id. '
+                "Remove it from missing, or use another output."
             )
 
 

@@ -1,6 +1,6 @@
 """How a column has changed from one run's new files to the next one's: plain breakage, and lesser shifts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -55,17 +55,17 @@ def _divergence(one: list[float], other: list[float]) -> float:
     return float((sides * np.log2(ratios)).sum() / 2)
 
 
-def _shifts(column: str, old: Figures, new: Figures) -> Iterator[Shift]:
+def _shifts(column: str, old: Figures, new: Figures, is_watched: bool) -> Iterator[Shift]:
     yield _of_shares(column, {"missing": old.missing_share}, {"missing": new.missing_share})
-    if max(old.distinct, new.distinct) <= 1 and not new.labels:  # a date
-        return
     if old.known_share is not None and new.known_share is not None:
         yield _of_shares(column, {"known values": old.known_share}, {"known values": new.known_share})
-    is_always_new = old.known_share is not None and old.known_share <= ALMOST_NONE
+    # A date or a visit's id, as far as the runs so far can tell.
+    known_share = new.known_share if old.known_share is None else old.known_share
+    is_always_new = known_share is not None and known_share <= ALMOST_NONE and not is_watched
     if (before := old.value_shares) and (now := new.value_shares) and not is_always_new:
         values = list(before | now)
         yield _of_shares(column, _filled_in(before, now, values), _filled_in(now, before, values))
-    if old.points and new.points:
+    if old.points and new.points and (is_watched or max(old.distinct, new.distinct) > 1):
         before, now = histograms(old.points, new.points)
         size, medians = (
             _divergence(list(before.values()), list(now.values())),
@@ -75,7 +75,11 @@ def _shifts(column: str, old: Figures, new: Figures) -> Iterator[Shift]:
         yield Shift(column=column, size=size, description=description, before=before, now=now)
 
 
-def rank_shifts(old: dict[str, Figures], new: dict[str, Figures]) -> list[Shift]:
-    """Each column's largest, and the largest of those first."""
-    largest = (max(_shifts(name, old[name], new[name]), key=lambda shift: shift.size) for name in new if name in old)
+def rank_shifts(old: dict[str, Figures], new: dict[str, Figures], watched: Collection[str]) -> list[Shift]:
+    """Each column's largest, and the largest of those first. One that looks like a date counts only if `watched`."""
+    largest = (
+        max(_shifts(name, old[name], new[name], name in watched), key=lambda shift: shift.size)
+        for name in new
+        if name in old
+    )
     return sorted((shift for shift in largest if shift.size > 0), key=lambda shift: -shift.size)

@@ -35,11 +35,15 @@ class _IndexedMap(FeatureMap):
 
 
 def _as_array(cells: Any, name: str) -> Any:
+    if isinstance(cells, str | bytes) or not hasattr(cells, "__len__"):
+        raise InputError(f'{SOURCE}: column "{name}" must be a list of cells, also for one row.')
     try:
+        cells = list(cells) if getattr(cells, "ndim", 1) > 1 else cells
         array = cells if isinstance(cells, pa.Array | pa.ChunkedArray) else pa.array(cells, from_pandas=True)
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(f'{SOURCE}: column "{name}" must have one type ({first_line(error)}).') from error
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
 class Transform:
@@ -74,6 +78,8 @@ class Transform:
 
     def _arrays(self, batch: Any) -> dict[str, Any]:
         """By the recipe's names, which are found as they are in a file's header."""
+        if not hasattr(batch, "keys") and not isinstance(batch, pa.Table | pa.RecordBatch):
+            raise InputError(f"{SOURCE} must be a DataFrame, an Arrow table or a dictionary of columns.")
         given = list(batch.schema.names if isinstance(batch, pa.Table | pa.RecordBatch) else batch.keys())
         folded = {str(name).casefold(): name for name in given}
         found = {name: name if name in given else folded.get(name.casefold()) for name in self._features.columns}

@@ -12,6 +12,7 @@ from feedmill.core import progress
 from feedmill.core.arrays import Array
 from feedmill.core.storage import Write
 from feedmill.profiling.text_columns import batches, decimals, write_csv
+from feedmill.tasklogs.host import Host
 from feedmill.tasklogs.operators import NO_NAME
 from feedmill.tasklogs.pairing import Log
 from feedmill.tasklogs.platforms import COMPUTING_TYPES, SUBTASK, SUBTASK_TYPES, TASK
@@ -76,6 +77,17 @@ def _with_subtasks(log: Log, lines: Columns, subtasks: Columns) -> tuple[Columns
     return {name: lines.pop(name)[order] for name in list(lines)}, graphs
 
 
+def _may_compute(host: Host) -> Array:
+    """For each launch. Where operators are known, one without an operator and without a name is the runtime's own."""
+    knows_operators = any(host.operators)
+    return np.array(
+        [
+            bool(KERNEL_TYPES.fullmatch(kind)) and not (knows_operators and kind and name == NO_NAME and not operator)
+            for (name, kind), operator in zip(host.kernels, host.operators, strict=True)
+        ]
+    )
+
+
 def make_lines(log: Log) -> Lines:
     tasks = log.tables[TASK.table].pairs
     keys, starts = tasks["key"], tasks["start_time"]
@@ -95,8 +107,9 @@ def make_lines(log: Log) -> Lines:
     lines["kernel"], kernels = name_kernels(
         log, np.where(lines["in_graph"], log.host.labels[-1], lines["launch"]), lines["type"]
     )
-    is_kernel = np.array([bool(KERNEL_TYPES.fullmatch(kind)) for _, kind in log.host.kernels])
-    lines["computes"] = log.device.platform.is_among(lines["type"], COMPUTING_TYPES) & is_kernel[lines["launch"]]
+    lines["computes"] = (
+        log.device.platform.is_among(lines["type"], COMPUTING_TYPES) & _may_compute(log.host)[lines["launch"]]
+    )
     return Lines(lines, kernels, graphs)
 
 

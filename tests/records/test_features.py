@@ -65,6 +65,8 @@ def test_a_history_shares_its_ids_with_the_item_and_keeps_its_end(history):
         ({"x": {"role": "dense", "standardize": True, "quantiles": 4}}, "choose one"),
         ({"x": {"role": "dense", "length": 2, "buckets": 4}}, "vector cannot"),
         ({"x": {"role": "passthrough", "optional": True}}, "give the fill"),
+        ({"x": {"role": "passthrough", "fill": 2**63 - 1}}, "15 digits"),
+        (HISTORY | {"item": {"role": "categorical", "table": "items"}}, "the column item has the table items"),
         ({"x": {"role": "label", "type": "text"}}, "passthrough"),
         ({"label": "passthrough"}, "cannot be called label"),
     ],
@@ -100,6 +102,67 @@ def test_a_vector_as_pandas_writes_it(separator, cell):
     table("train.csv", "v,y", f"{cell},1", ",0", "[],0", "3,1", f'"x{separator}1",1')
     assert records(columns, BY_NAME, max_malformed=2).rows.dropped == {"malformed": 2}
     assert loaded()["v"].tolist() == [[1, 2.5], [-1, -1], [-1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("separator", "kind"), [(",", list), (" ", np.array), (",", lambda cell: list(np.array(cell)))]
+)
+@pytest.mark.parametrize("values", [[5, 6, 7], ["a", "b", "c"]])
+def test_a_history_as_pandas_writes_it(separator, kind, values):
+    pd.DataFrame({"item": values, "h": [kind(values), kind(values[2:]), kind([])]}).to_csv("train.csv", index=False)
+    columns = {"item": "categorical", "h": {"role": "multi", "table": "item", "length": 3, "separator": separator}}
+    records(columns, BY_NAME)
+    assert loaded()["h"].tolist() == [[2, 3, 4], [4, 0, 0], [0, 0, 0]]
+    pd.DataFrame({"item": [5], "h": [kind(["a, b"])]}).to_csv("train.csv", index=False)
+    with pytest.raises(InputError, match="cannot be split"):
+        records(columns, BY_NAME)
+
+
+def test_float32_cells_get_the_buckets_and_markers_of_their_decimals():
+    prices, columns = (
+        [0.99, 4.99, 9.99, 19.99, 49.9, -999.9],
+        {"p": {"role": "dense", "quantiles": 5, "missing": ["-999.9"], "fill": 10}},
+    )
+    records(columns, BY_NAME, train=table("train.csv", "p", *prices))
+    assert (
+        load_transform("out")({"p": np.float32(prices)})["p"].tolist() == loaded()["p"].tolist() == [0, 1, 2, 3, 4, 2]
+    )
+
+
+def test_a_vector_that_is_all_nan_is_missing_and_a_list_of_lists_is_refused():
+    columns = {"v": {"role": "dense", "length": 2}}
+    pd.DataFrame({"v": [np.nan]}).to_parquet("train.parquet"), records(columns, BY_NAME, train="train.parquet")
+    transform = load_transform("out")
+    assert (loaded()["v"].tolist(), transform({"v": np.ones((1, 2))})["v"].tolist()) == ([[0, 0]], [[1, 1]])
+    for batch, message in [({"v": [[[1, 2]]]}, "flat list"), ({"v": "12"}, "list of cells"), ([{"v": 1}], "DataFrame")]:
+        with pytest.raises(InputError, match=message):
+            transform(batch)
+
+
+def test_scoring_never_replaces_training_records():
+    table("train.csv", "u", "a"), records({"u": "categorical"}, map_history="history")
+    with pytest.raises(ConfigError, match="would remove the records"):
+        records({"u": "categorical"}, train=[], test=table("new.csv", "u", "b"), feature_map="history")
+
+
+def test_a_hexadecimal_value_cannot_become_a_marker():
+    table("train.csv", "u", "ff"), records({"u": {"role": "categorical", "key": "hex"}})
+    with pytest.raises(ConfigError, match="'ff' is a value"):
+        records({"u": {"role": "categorical", "key": "hex", "missing": ["ff"]}})
+
+
+@pytest.mark.parametrize("values", [("web", "app"), ("x" * 70 + "1" + "x" * 70, "x" * 70 + "2" + "x" * 70)])
+def test_shares_of_files_with_one_value_each_and_of_long_values_are_compared(values):
+    def night(day, *counts):
+        files = [
+            table(f"{day}-{n}.csv", "site,row", *[f"{value},{day}"] * n)
+            for value, n in zip(values, counts, strict=True)
+        ]
+        records({"site": "categorical"}, train=files, max_shift=0.1)
+
+    night(1, 90, 10), night(2, 88, 12)
+    with pytest.raises(InputError, match=r"shifted by 0\.78"):
+        night(3, 10, 90)
 
 
 def test_what_cannot_be_passed_through_exactly_is_malformed():
