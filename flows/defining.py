@@ -20,7 +20,7 @@ from feedmill.core.job import JobConfig
 from feedmill.core.report.manifest import FailedRunError
 from feedmill.core.report.pages import storable
 from feedmill.core.report.summaries import Summary
-from feedmill.core.settings import describe_invalid
+from feedmill.core.wrong_values import describe_invalid
 from feedmill.flows import showing
 from feedmill.flows.connection import ServerDownError, server_failures_explained
 from feedmill.flows.exit_with_parent import stop_when_up_ends

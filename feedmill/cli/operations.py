@@ -36,7 +36,9 @@ def _parse_with_plan(parser: Parser, words: list[str]) -> tuple[Plan | None, arg
 
 def up(words: list[str]) -> ExitStatus:
     parser = Parser("up", "Start a Prefect server, or use the configured one, and serve a deployment of every flow.")
-    parser.add_argument("--port", type=whole_number, default=4200, help="of the server that it starts (default: 4200)")
+    parser.add_argument(
+        "--port", type=whole_number, default=4200, help="the port of the server that it starts (default: 4200)"
+    )
     plan, arguments = _parse_with_plan(parser, words)
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "INFO")
     prepare_for_prefect()
@@ -95,7 +97,7 @@ def _print_night_ahead(plan: Plan, date: datetime.date, names: list[str], as_jso
 
 def nightly(words: list[str]) -> ExitStatus:
     parser = Parser("nightly", "Run a plan's jobs for one night, each into a new folder.")
-    parser.add_argument("plan", metavar="PLAN.yaml")
+    parser.add_argument("plan", metavar="PLAN.yaml", help="the plan, which lists the jobs")
     parser.add_argument("--date", type=_date, help="the night to make (default: today, in the plan's time zone)")
     parser.add_argument("--only", nargs="+", metavar="JOB", help="run only these jobs")
     parser.add_argument("--dry-run", action="store_true", help="show each job's keys for that night, and write nothing")

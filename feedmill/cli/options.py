@@ -90,7 +90,10 @@ def _flag(key: str) -> str:
 def make_parser(command: str, model: type[Settings], own_flags: Flags, positional_keys: tuple[str, ...]) -> Parser:
     first = "".join(f"[{key.upper()}] " for key in positional_keys)
     parser = Parser(command, model.__doc__, f"%(prog)s {first}[CONFIG.yaml] [key=value ...] [--some-key VALUE ...]")
-    parser.add_argument("paths", nargs="*", metavar="CONFIG.yaml", help="a file with any of the keys below")
+    paths = (
+        "".join(f"the value of --{key}, then " for key in positional_keys) + "a YAML file with any of the keys below"
+    )
+    parser.add_argument("paths", nargs="*", metavar="PATH" if positional_keys else "CONFIG.yaml", help=paths)
     for flag, details in own_flags.items():
         parser.add_argument(flag, **details)
     keys = parser.add_argument_group("keys")

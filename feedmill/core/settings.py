@@ -23,6 +23,7 @@ from pydantic import (
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
+from feedmill.core.wrong_values import describe_invalid, matching
 
 
 class Model(BaseModel):
@@ -68,7 +69,7 @@ def _as_limit(value: object) -> object:
 Verbatim = Annotated[str, Field(min_length=1)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 """A path or a name. A form keeps the blanks and line breaks that were typed or pasted around it."""
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+FileName = Annotated[str, matching(r"\w[\w.-]*", "a name of letters, digits, dots, hyphens and underscores")]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
 """One string or a list of them."""
 Location = Annotated[Text, AfterValidator(lambda path: storage.absolute(path))]
@@ -86,7 +87,7 @@ Runner = Literal["auto", "threads", "processes", "dask"]
 
 def nearest(word: str, choices: list[str]) -> str:
     """A sentence that suggests the closest choice, or nothing."""
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, choices, 1, 0.5))
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, choices, 1, 0.7))
 
 
 class Settings(Model):
@@ -185,17 +186,3 @@ class RunSettings(Settings):
     def settings_in_key(self) -> dict[str, Any]:
         marked = {key for key, field in type(self).model_fields.items() if NOT_IN_KEY in field.metadata}
         return self.model_dump(mode="json", exclude=marked)
-
-
-def describe_invalid(error: ValidationError, within: tuple[str, ...] = ()) -> str:
-    sentences = []
-    for problem in error.errors():
-        key = ".".join(str(part) for part in (*within, *problem["loc"]))
-        if problem["type"] == "missing":
-            sentences.append(f"{key} is required.")
-        elif problem["type"] == "value_error":
-            reason = str(problem["ctx"]["error"])
-            sentences.append(f"{key}: {reason}{'' if reason.endswith(('.', '?')) else '.'}" if key else reason)
-        else:
-            sentences.append(f"{key or 'The value'}: {problem['msg']}, not {problem['input']!r:.80}.")
-    return " ".join(sentences)

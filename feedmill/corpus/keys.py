@@ -23,6 +23,7 @@ from feedmill.core.settings import (
     as_list,
 )
 from feedmill.core.work.rejects import RowSettings
+from feedmill.core.wrong_values import matching
 from feedmill.corpus.megatron.names import PARTS_SUFFIX, RL_PROMPTS, DatasetsOutput
 from feedmill.corpus.sources import HUB_SCHEME
 from feedmill.corpus.steps import locate_step
@@ -95,7 +96,7 @@ Keys = Annotated[Verbatims, AfterValidator(_fit_in_file_names)]
 
 
 class Source(Settings):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9-]*$")]
+    name: Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9-]*", "a name of ASCII letters, digits and hyphens")]
     """Letters, digits and dashes. It becomes part of its datasets' names."""
     input: Inputs = Field(min_length=1)
     """As the `input` of `tokenize`."""

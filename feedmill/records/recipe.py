@@ -2,13 +2,14 @@
 
 from functools import cached_property
 from importlib import resources
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
-from feedmill.core.settings import Model, describe_invalid
+from feedmill.core.settings import Model
+from feedmill.core.wrong_values import describe_invalid, matching
 from feedmill.core.yaml_text import load_yaml
 from feedmill.records.columns import OF_TABLES, Column, Role, refuse_unknown
 
@@ -51,7 +52,7 @@ class Recipe(Model):
     """`stacked` gives three features with one range of ids. `columns` gives each column a feature of its own."""
     header: bool | None = None
     """Whether the table has a header line. By default, a first line with the columns' names is one."""
-    delimiter: str | None = Field(None, pattern=r"^[\t -!#-~]{1,8}$")
+    delimiter: Annotated[str, matching(r"[\t -!#-~]{1,8}", "one to eight ASCII characters, and no quote")] | None = None
     """By default, the one of `,` `;` `|` `::` and tab that fits the first line."""
     decimal: Literal[".", ","] = "."
     """The decimal mark of a CSV file's numbers. A number with the other mark is malformed."""

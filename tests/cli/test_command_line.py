@@ -54,7 +54,9 @@ def test_flags_win_over_the_file_and_pairs_over_both():
     [
         ([*BASE, "apend_eod=true"], "Unknown key apend_eod. Did you mean append_eod?"),
         ([*BASE, "--json-key", "a"], "Did you mean --json-keys?"),
-        ([*BASE, "workers=0"], "workers: Input should be greater than or equal to 1"),
+        ([*BASE, "workers=0"], "workers must be at least 1, not '0'."),
+        ([*BASE, "workers=many"], "workers must be a whole number, not 'many'."),
+        ([*BASE, "work_name=a/b"], "work_name: 'a/b' must be a name of letters, digits"),
         ([*BASE, "max_malformed=1.5"], "max_malformed: give a whole number of records, or a share"),
         ([*BASE, "output_prefix=out/"], "such as out/corpus"),
         ([*BASE, "json_keys=[a, a]"], "none may repeat"),

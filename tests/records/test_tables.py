@@ -221,7 +221,7 @@ def test_a_table_is_not_read_just_to_cut_it(bucket, s3):
 @pytest.mark.parametrize(
     ("columns", "options", "message"),
     [
-        ({"a": "catgorical"}, {}, "columns.a.role: Input should be"),
+        ({"a": "catgorical"}, {}, "columns.a.role must be 'categorical', "),
         ({"a": {"role": "categorical", "min_cont": 2}}, {}, "Did you mean min_count"),
         ({"a": {"role": "categorical", "log": True}}, {}, "the role categorical has no key log"),
         ({"a": "multi"}, {}, "give the length"),

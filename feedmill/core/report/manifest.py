@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -93,10 +92,11 @@ class Rows(Model):
 
 
 def add_counts(counts: Iterable[dict[str, int]]) -> dict[str, int]:
-    total: Counter[str] = Counter()
+    total: dict[str, int] = {}
     for one in counts:
-        total.update(one)
-    return dict(sorted((+total).items()))
+        for name, number in one.items():
+            total[name] = total.get(name, 0) + number
+    return {name: total[name] for name in sorted(total) if total[name] > 0}
 
 
 class Result(Model):

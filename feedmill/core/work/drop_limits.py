@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from feedmill.core import storage
 from feedmill.core.errors import InputError
 from feedmill.core.reading.reasons import MALFORMED, Reject
-from feedmill.core.report.manifest import Rows
+from feedmill.core.report.manifest import Rows, add_counts
 from feedmill.core.work.receipts import Stage
 from feedmill.core.work.rejects import RowSettings, read_rejects, total_rows, write_rejects
 from feedmill.core.work.subsets import DoneSubset, SubsetPlan
@@ -74,14 +74,16 @@ def collect_within_limits(
     `fatal` has the reasons for which not even one may be, each with what to change.
     """
     done: list[DoneSubset] = []
-    rows, unread_bytes, fatal = Rows(), sum(subset.size_bytes for subset in plan.subsets), fatal or {}
+    dropped, unread_bytes, fatal = dict[str, int](), sum(subset.size_bytes for subset in plan.subsets), fatal or {}
     is_count = isinstance(config.max_malformed, int) or not config.max_malformed
     for item in results:
         done.append(item)
-        rows, unread_bytes = rows + item.receipt.tally.rows, unread_bytes - item.unit.subset.size_bytes
-        is_lost = rows.dropped.keys() & fatal or (is_count and rows.dropped.get(MALFORMED, 0) > config.max_malformed)
+        dropped = add_counts([dropped, item.receipt.tally.rows.dropped])
+        unread_bytes -= item.unit.subset.size_bytes
+        is_lost = dropped.keys() & fatal or (is_count and dropped.get(MALFORMED, 0) > config.max_malformed)
         if is_lost and unread_bytes > FINISH_ANYWAY_BYTES:
             break
+    rows = total_rows(done)
     read = f"{'the first ' * (len(done) < len(plan.subsets))}{rows.read:,} records"
     if rows.dropped.get(MALFORMED, 0) > config.max_malformed * (1 if is_count else rows.read):
         raise _too_many_malformed(plan.stage, done, rows, read)

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from feedmill.core import storage
 from feedmill.core.reading.reasons import Reject
-from feedmill.core.report.manifest import Rows
+from feedmill.core.report.manifest import Rows, add_counts
 from feedmill.core.settings import NOT_IN_KEY, CountOrShare, RunSettings, Share
 from feedmill.core.work.receipts import Stage, WorkFiles
 from feedmill.core.work.subsets import DoneSubset
@@ -73,4 +73,6 @@ def write_rejects(stage: Stage, done: Iterable[DoneSubset], write: storage.Write
 
 
 def total_rows(done: Iterable[DoneSubset]) -> Rows:
-    return sum((item.receipt.tally.rows for item in done), Rows())
+    rows = [item.receipt.tally.rows for item in done]
+    read, written = sum(each.read for each in rows), sum(each.written for each in rows)
+    return Rows(read=read, written=written, dropped=add_counts(each.dropped for each in rows))

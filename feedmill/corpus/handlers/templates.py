@@ -10,7 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ValidationError, model_validato
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
 from feedmill.core.reading.reasons import RejectError
-from feedmill.core.settings import describe_invalid, nearest
+from feedmill.core.settings import nearest
+from feedmill.core.wrong_values import describe_invalid
 from feedmill.corpus.handlers.base import UNDECIDED_THOUGHT
 from feedmill.corpus.tokenizer.description import TokenizerSpec
 
