@@ -17,6 +17,7 @@ SAVES = "model_index.json"
 CHECKPOINT_NAME = re.compile(r"(?P<delta>delta-)?sparse-(?P<name>.+?)(-(?P<step>\d+))?")
 _DENSE_NAME = re.compile(r".+?(-(?P<step>\d+))?\.index")
 _NUMBERED = re.compile(r"(?:.*(?:step|iter|iteration|epoch|ckpt|checkpoint|dump|save)[-_=]?)?([0-9]+)")
+_OF_A_PREFIX = re.compile(r"(.+)\.(index|data-\d+-of-\d+)")
 _BATCH_NAME = re.compile(r"data_rank_(\d+)_batch_(\d+)_(.+)\.npy")
 _LOSS_NAME = re.compile(r"(\d+)_rank_loss\.json")
 
@@ -82,13 +83,17 @@ class Dump(Listings):
         files = [file.uri for file in listing.files if file.uri.endswith(".safetensors")]
         if len(files) > 1 and None not in (numbers := list(map(_number_of, files))) and len(set(numbers)) == len(files):
             return list(zip(numbers, files, strict=True))
-        if self.recognise_directly(self.path):
+        return [] if self.recognise_directly(self.path) else self._other_checkpoints
+
+    @cached_property
+    def _other_checkpoints(self) -> list[tuple[Step, str]]:
+        """Its folders and prefixes, if a numbered one is a checkpoint. Other numbered ones may yet become one."""
+        listing = self.list_folder(self.path)
+        prefixes = {found[1] for file in listing.files if (found := _OF_A_PREFIX.fullmatch(file.uri))}
+        places = [(_number_of(uri, uri in prefixes), uri) for uri in [*listing.folders, *sorted(prefixes)]]
+        if not any(step is not None and self.recognise(uri) for step, uri in places):
             return []
-        prefixes = [file.uri.removesuffix(INDEX) for file in listing.files if file.uri.endswith(INDEX)]
-        numbered = [
-            (step, uri) for uri in listing.folders + prefixes if (step := _number_of(uri, uri in prefixes)) is not None
-        ]
-        return list(numbered) if any(self.recognise(uri) for _, uri in numbered) else []
+        return [(step, uri) for step, uri in places if step is not None or self.is_known_checkpoint(uri)]
 
     def format_at(self, place: str) -> Recognised:
         """Of a place that `checkpoint_folder` has given. An empty one may yet become RecSDK's."""
@@ -166,6 +171,11 @@ class Dump(Listings):
         return {int(step) for each in losses if isinstance(each, dict) for step in each if step.isdecimal()}
 
     def checkpoint_folder(self, step: Step) -> str | None:
+        # A final model may lie beside the checkpoints that led to it.
+        if step is not None and self._is_other_checkpoint and self.own_step is None:
+            folders = self.list_folder(self.path).folders
+            if numbered := {at: uri for at, uri in self._other_checkpoints if at is not None and uri in folders}:
+                return numbered.get(step)
         if self.is_checkpoint_folder:
             return self.path if step is None or self.own_step in (None, step) else None
         found = [uri for number, uri in self.checkpoints() if number == step]

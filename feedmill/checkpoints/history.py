@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from feedmill.checkpoints.findings import Findings
 from feedmill.checkpoints.tables import EMBEDDING
 
+_NOT_FINITE = ("nan", "inf", "nan_test", "inf_test", "nan_golden", "inf_golden")
 SUDDEN_GROWTH, MOST_EARLIER_STEPS = 1000, 100
 
 
@@ -30,6 +31,8 @@ def point_of(step: int | None, tables: dict[str, Any], side: str = "test") -> St
     for name, table in tables.items():
         slots = table["slots"] if table.get("keys") or table.get("keys_shared") else {}
         norms = {slot: each.get("l2_norm", each.get(f"l2_{side}")) for slot, each in slots.items()}
+        # Norms leave out what is not finite, so a table of NaNs would seem to be all zeros.
+        norms = {slot: norm for slot, norm in norms.items() if norm or not any(map(slots[slot].get, _NOT_FINITE))}
         gaps = [each["max_abs_diff"] for each in slots.values() if "max_abs_diff" in each]
         points[name] = TablePoint(
             rows=table.get("keys", table.get(f"keys_{side}")),

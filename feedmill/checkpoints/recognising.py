@@ -15,6 +15,7 @@ DYNAMIC_EMB = re.compile(
 TFRA = re.compile(
     r"(?P<table>.+)_mht_(?P<shard>\d+)of(?P<shards>\d+)(_rank(?P<rank>\d+)_size(?P<ranks>\d+))?-(?P<part>keys|values)"
 )
+_TFRA_FOLDERS = ("TFRADynamicEmbedding", "variables/TFRADynamicEmbedding")
 METADATA, INDEX = ".metadata", ".index"
 _FOREIGN = re.compile(
     r".+\.(pth?|bin|ckpt|h5|hdf5|keras|npy|npz|pkl|gguf|onnx|pdparams|msgpack|parquet|tar|zip)|_CHECKPOINT_METADATA"
@@ -68,7 +69,8 @@ class Listings:
     def recognise_directly(self, folder: str) -> Recognised | None:
         """By the files that mark a folder as one checkpoint, whatever else lies in it."""
         for name, pattern in _NAMES.items():
-            if files := self.named(pattern, folder, *[storage.join(folder, "TFRADynamicEmbedding")] * (name == "TFRA")):
+            below = (storage.join(folder, each) for each in _TFRA_FOLDERS if name == "TFRA")
+            if files := self.named(pattern, folder, *below):
                 return Recognised(name, files)
         return None
 
@@ -76,6 +78,9 @@ class Listings:
         """A SavedModel has its own in `variables`."""
         folders = [folder, *(uri for uri in self.list_folder(folder).folders if storage.name(uri) == "variables")]
         return self.named(re.compile(r"[^.].*\.index"), *folders)
+
+    def is_known_checkpoint(self, place: str) -> bool:
+        return (found := self.recognise(place)) is not None and found.format != "unknown"
 
     def recognise(self, place: str) -> Recognised | None:
         if found := self.recognise_file(place) or self.recognise_directly(place):

@@ -21,6 +21,8 @@ from feedmill.profiling.config import ProfileJobConfig
 from feedmill.profiling.significance import is_above_noise, is_mean_positive
 
 NOTABLY_SLOWER, STRETCHES, SHOWN_ROWS = 0.05, 10, 20
+TRIMMED_VARIANCE = 2
+"""Makes up for the spread that is lost with the worst stretches."""
 LEAST_SAMPLES = {"mean": 5, "p50": 20, "p90": 100, "p99": 1000}
 
 
@@ -68,16 +70,22 @@ class Slowdown(Model):
 
 
 def _is_slower(old: Timing, new: Timing) -> bool:
-    """With equal counts the workload may be the same, and then each stretch can be set against its twin."""
+    """Three tests, of which one must find it. Each is blind to something that another sees."""
     before, now = np.array(old.stretches_ms), np.array(new.stretches_ms)
+    # With equal counts the workload may be the same, and then each stretch can be set against its twin.
     if old.count == new.count and min(before.min(), now.min()) > 0 and is_mean_positive(np.log(now / before)):
         return True
-    variances, sizes = (
-        np.array([each.var(ddof=1) / len(each) for each in (before, now)]),
-        np.array([len(before), len(now)]),
-    )
+    # The worst fifth of the stretches may hold a warm-up or a hiccup.
+    before, now = (np.sort(each)[: -(len(each) // 5)] for each in (before, now))
+    gain, sizes = min(new.ms - old.ms, now.mean() - before.mean()), np.array([len(before), len(now)])
+    variances = np.array([before.var(ddof=1), now.var(ddof=1)]) / sizes
     freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if variances.any() else 1
-    return is_above_noise(min(new.ms - old.ms, now.mean() - before.mean()), variances.sum(), freedom)
+    if is_above_noise(gain, variances.sum() * TRIMMED_VARIANCE, freedom):
+        return True
+    # A slowdown that comes and goes would pass for noise, unless the baseline alone says what noise is.
+    return not new.is_effect and is_above_noise(
+        gain, before.var(ddof=1) * (1 / sizes).sum() * TRIMMED_VARIANCE, sizes[0] - 1
+    )
 
 
 class ProfileReport(Report):
@@ -98,9 +106,7 @@ class ProfileReport(Report):
             return [f"SLOWER: {first.what} is past max_slowdown, from {times}.{more}"]
         if not self.compared or self.slower:
             return []
-        return [
-            f"Of {count(self.compared, 'figure')}, none is over {NOTABLY_SLOWER:.0%} slower than before, beyond noise."
-        ]
+        return [f"Of {count(self.compared, 'figure')}, none is clearly over {NOTABLY_SLOWER:.0%} slower than before."]
 
     def slowdown_table(self) -> Table:
         rows = [
@@ -127,6 +133,10 @@ def read_baseline(config: ProfileJobConfig, model: type[AnyReport]) -> AnyReport
     if not (manifest := Output.in_folder(folder, own.name).read_manifest()):
         raise ConfigError(
             f"baseline: {folder} is no output of feedmill {own.name}. Run that on the earlier capture first."
+        )
+    if config.max_slowdown and not hasattr(manifest, "timings"):
+        raise ConfigError(
+            f"baseline: {folder} is too old for max_slowdown. Run its job again, or once without that key."
         )
     return model.model_validate(manifest.model_dump())
 

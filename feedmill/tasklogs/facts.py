@@ -63,10 +63,14 @@ class DeviceFacts(Model):
     """The time in which any stream ran a task other than a wait."""
 
 
-def _covered_ns(starts: Array, ends: Array) -> int:
-    """By spans in order of their starts, which may overlap."""
+def newly_covered_ns(starts: Array, ends: Array) -> Array:
+    """For spans in order of their starts, which may overlap: the time that no earlier one covers."""
     reach = np.maximum.accumulate(ends)
-    return int((reach - np.maximum(starts, np.append(starts[:1], reach[:-1]))).sum())
+    return np.asarray(reach - np.maximum(starts, np.append(starts[:1], reach[:-1])))
+
+
+def _covered_ns(starts: Array, ends: Array) -> int:
+    return int(newly_covered_ns(starts, ends).sum())
 
 
 def _union_ns(*parts: tuple[Columns, Array]) -> int:

@@ -24,7 +24,7 @@ from feedmill.tasklogs.facts import DeviceFacts
 from feedmill.tasklogs.lines import title_of
 from feedmill.tasklogs.plan import TasklogsPlan
 from feedmill.tasklogs.report import DeviceReport, TasklogsReport
-from feedmill.tasklogs.stragglers import find_runs
+from feedmill.tasklogs.stragglers import MEETING_FIGURES, find_runs
 
 KERNEL_SUMMARY, STREAM_SUMMARY, OPERATOR_SUMMARY = "kernel_summary.csv", "stream_summary.csv", "operator_summary.csv"
 REPORTED_KERNELS = 20
@@ -79,7 +79,8 @@ def publish_tasklogs(plan: TasklogsPlan, done: list[DoneBundle], publisher: Publ
         (name, stage.read_bytes(each, build.OPERATORS_ROLE)) for name, each in with_tasks.items()
     )
     meetings = [
-        np.frombuffer(stage.read_bytes(each, build.MEETINGS_ROLE), "<i8").reshape(-1, 2) for each in with_tasks.values()
+        np.frombuffer(stage.read_bytes(each, build.MEETINGS_ROLE), "<i8").reshape(-1, MEETING_FIGURES)
+        for each in with_tasks.values()
     ]
     runs = find_runs(list(with_tasks), [device for device in devices if device.name in with_tasks], meetings)
     compared, notes = compare(

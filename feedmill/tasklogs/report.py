@@ -104,13 +104,13 @@ def _describe_runs(runs: list[Run]) -> Iterator[str]:
     for run in [run for run in runs if len(run.devices) > 1][:SHOWN_ROWS]:
         of_run = f" in the run of {run.devices[0]}" * (len(runs) > 1)
         if not (late := run.straggler):
-            few = "the captures share too few collectives or waits to tell"
-            even = f"none holds the others up in {run.meetings:,} collectives or waits, beyond noise"
+            few = "too few collectives or waits end together on all cards to tell"
+            even = f"no one card holds the others up in {run.meetings:,} collectives or waits, beyond noise"
             yield f"No slowest device{of_run}: {even if run.meetings else few}."
             continue
         reasons = {
             "more_work": f"It has more work: it computes for {duration(late.more_computing_ns)} longer.",
-            "idle": f"It is idle, not busy: it has no task for {duration(late.more_free_ns)} longer. Look at its host.",
+            "idle": f"It is idle, not busy, for {duration(late.more_free_ns)} of that. Look at its host.",
         }
         yield (
             f"Slowest device{of_run}: {late.device}. It came last to {late.came_last:,} of {late.meetings:,} "

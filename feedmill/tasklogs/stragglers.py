@@ -13,7 +13,7 @@ import numpy as np
 from feedmill.core.arrays import Array
 from feedmill.core.settings import Model
 from feedmill.profiling.significance import is_mean_positive
-from feedmill.tasklogs.facts import DeviceFacts
+from feedmill.tasklogs.facts import DeviceFacts, newly_covered_ns
 from feedmill.tasklogs.lines import Lines
 from feedmill.tasklogs.operations import Operations
 from feedmill.tasklogs.pairing import Log
@@ -21,6 +21,7 @@ from feedmill.tasklogs.platforms import WAITING_FOR_A_CARD
 
 LEAST_MEETINGS, LEAST_SHARE_LOST, BY_CHANCE = 3, 0.02, 1e-3
 FAR_LONGER, LEAST_LONG_DELAYS = 4, 4
+MEETING_FIGURES = 3
 MOST_SKEW = 0.1
 """Between the ends of one meeting, as a share of the usual time from one meeting to the next."""
 
@@ -35,7 +36,7 @@ class Straggler(Model):
     """How much longer a typical other card spent in them."""
     more_computing_ns: int
     more_free_ns: int
-    """Both beside a typical other card."""
+    """The rest of that wait. All three are from the first meeting's end to the last one's."""
 
 
 class Run(Model):
@@ -47,29 +48,32 @@ class Run(Model):
 
 
 def find_meetings(log: Log, lines: Lines, operations: Operations) -> Array:
-    """Each one's end since 1970 and its duration, in order of their ends."""
+    """In order of their ends: each one's end since 1970, its duration, and the time spent computing until then."""
     spans, rows = operations.columns, operations.is_collective
     if not rows.any():
         spans, rows = lines.columns, log.device.platform.is_among(lines.columns["type"], WAITING_FOR_A_CARD)
-    ends = spans["end_time"][rows]
-    meetings = np.stack([ends + log.device.unix_offset_ns, ends - spans["start_time"][rows]], axis=1)
-    return meetings[np.argsort(ends, kind="stable")].astype("<i8")
+    ends, computes = spans["end_time"][rows], ~operations.is_collective if rows.any() else np.empty(0, int)
+    starts = operations.columns["start_time"][computes]
+    computed = np.append(0, np.cumsum(newly_covered_ns(starts, operations.columns["end_time"][computes])))
+    columns = (
+        ends + log.device.unix_offset_ns,
+        ends - spans["start_time"][rows],
+        computed[np.searchsorted(starts, ends)],
+    )
+    return np.stack(columns, axis=1)[np.argsort(ends, kind="stable")].astype("<i8")
 
 
 def _matched(cards: list[Array]) -> Array:
-    """Each card's durations. They are matched by their order if they keep one rhythm, and else by the clock."""
+    """Each card's rows of the same meetings. They go by their order if they keep one rhythm, and else by the clock."""
     fewest = min(cards, key=len)[:, 0]
-    if len(fewest) < LEAST_MEETINGS:
-        return np.empty((len(cards), 0))
+    if len(fewest) < LEAST_MEETINGS or len(cards) < 2:
+        return np.empty((len(cards), 0, MEETING_FIGURES))
     skew = MOST_SKEW * np.median(gaps := np.diff(fewest))
     if all(len(each) == len(fewest) and np.median(np.abs(np.diff(each[:, 0]) - gaps)) <= skew for each in cards):
-        return np.stack([each[:, 1] for each in cards])
-    is_shared, durations = np.ones(len(fewest), bool), []
-    for each in cards:
-        nearest = np.searchsorted(each[:-1, 0] + np.diff(each[:, 0]) // 2, fewest)
-        is_shared &= np.abs(each[nearest, 0] - fewest) <= skew
-        durations.append(each[nearest, 1])
-    return np.stack(durations)[:, is_shared & (is_shared.mean() >= 0.5)]
+        return np.stack(cards)
+    matched = np.stack([each[np.searchsorted(each[:-1, 0] + np.diff(each[:, 0]) // 2, fewest)] for each in cards])
+    is_shared = (np.abs(matched[..., 0] - fewest) <= skew).all(axis=0)
+    return matched[:, is_shared & (is_shared.mean() >= 0.5)]
 
 
 def _lateness(durations: Array) -> Array:
@@ -98,27 +102,35 @@ def _owns_the_longest_delays(lateness: Array, card: int) -> bool:
     return min(chances, default=1) * len(lateness) < BY_CHANCE
 
 
-def _judge(names: list[str], devices: list[DeviceFacts], cards: list[Array]) -> Run:
-    durations = _matched(cards) if len(cards) > 1 else np.empty((1, 0))
+def _steadily_late(lateness: Array, span_ns: float) -> int | None:
+    """The card that is later than every other, beyond noise. Each card is late at times, so 0 is no measure."""
+    if lateness.shape[1] > LEAST_MEETINGS:
+        lateness = lateness[:, 1:]  # cards start their captures at different times, which the first meeting pays for
+    if lateness.shape[1] > 2 * LEAST_MEETINGS:  # one hiccup neither makes a straggler nor hides one
+        lateness = lateness[:, (2 * lateness <= lateness.clip(0).sum(axis=1, keepdims=True)).all(axis=0)]
+    *_, rival, card = np.argsort(lateness.sum(axis=1)).tolist()
+    lead = lateness[card] - lateness[rival] if len(lateness) > 2 else lateness[card]
+    if len(lead) < LEAST_MEETINGS or lead.sum() < LEAST_SHARE_LOST * span_ns:
+        return None
+    return card if is_mean_positive(lead) or _owns_the_longest_delays(lateness, card) else None
+
+
+def _judge(names: list[str], cards: list[Array]) -> Run:
+    ends, durations, computed = _matched(cards).transpose(2, 0, 1)
     if (meetings := durations.shape[1]) < LEAST_MEETINGS:
         return Run(devices=names)
-    lateness = _lateness(durations)
-    # Cards start their captures at different times, which the first meeting pays for.
-    later = lateness[:, meetings > LEAST_MEETINGS :]
-    card = int(later.sum(axis=1).argmax())
-    matters = later[card].sum() >= LEAST_SHARE_LOST * np.median([each.span_ns for each in devices])
-    if not (matters and (is_mean_positive(later[card]) or _owns_the_longest_delays(later, card))):
+    if (card := _steadily_late(lateness := _lateness(durations), ends[0, -1] - ends[0, 0])) is None:
         return Run(devices=names, meetings=meetings)
-    uses = np.array([(each.time_use.computing_ns, each.time_use.free_ns) for each in devices])
-    computing, free = uses[card] - np.median(np.delete(uses, card, axis=0), axis=0)
+    computing_ns = computed[:, -1] - computed[:, 0]
+    more_ns, waited_ns = computing_ns[card] - np.median(np.delete(computing_ns, card)), lateness[card, 1:].sum()
     straggler = Straggler(
         device=names[card],
-        reason="more_work" if computing >= free else "idle",
+        reason="more_work" if 2 * more_ns >= waited_ns else "idle",
         meetings=meetings,
         came_last=int((durations.argmin(axis=0) == card).sum()),
-        others_waited_ns=round(lateness[card].sum()),
-        more_computing_ns=round(computing),
-        more_free_ns=round(free),
+        others_waited_ns=round(waited_ns),
+        more_computing_ns=round(more_ns),
+        more_free_ns=round(waited_ns - more_ns),
     )
     return Run(devices=names, meetings=meetings, straggler=straggler)
 
@@ -130,7 +142,4 @@ def find_runs(names: Sequence[str], devices: Sequence[DeviceFacts], meetings: Se
         groups += [[]] * (devices[at].start_unix_ns > reach)
         groups[-1].append(at)
         reach = max(reach, devices[at].start_unix_ns + devices[at].span_ns)
-    return [
-        _judge([names[at] for at in own], [devices[at] for at in own], [meetings[at] for at in own])
-        for own in map(sorted, groups)
-    ]
+    return [_judge([names[at] for at in own], [meetings[at] for at in own]) for own in map(sorted, groups)]

@@ -201,6 +201,28 @@ def test_numbered_folders_are_steps_and_an_empty_one_is_awaited():
     assert (codes(diff(golden=None)), diff("test/checkpoint-5", None)["step"]) == (["not_found"], 5)
 
 
+def test_no_checkpoint_in_a_folder_is_passed_over_in_silence():
+    for folder, rows in (("checkpoint-2", ROWS * np.nan), ("checkpoint-1", ROWS), ("best", ROWS)):
+        put(f"test/{folder}/model.safetensors", save({"w": rows}))
+    assert (diff(golden=None)["warnings"], diff(golden=None)["step"]) == (["not_compared"], 2)
+    put("test/model.safetensors", save({"w": ROWS}))
+    assert [diff(golden=None, step=step)["verdict"] for step in (None, 2, 3)] == ["healthy", "unhealthy", "incomplete"]
+    assert "not checked: best, checkpoint-1, checkpoint-2" in diff(golden=None)["notes"][0]["message"]
+    save_tensorflow("run/ckpt-1"), put("run/ckpt-2.data-00000-of-00001", b"")
+    assert diff("run", None)["verdict"] == "incomplete"
+
+
+@pytest.mark.parametrize("folder", ["test", "test/variables"])
+def test_tfras_files_and_the_checkpoint_beside_them_are_one(folder):
+    os.makedirs(folder), save_tensorflow(f"{folder}/variables")
+    for part, array in (("keys", np.int64([4])), ("values", ROWS[0])):
+        put(f"{folder}/TFRADynamicEmbedding/users_mht_1of1_rank0_size1-{part}", array.tobytes())
+    assert (set(diff(golden=None)["tables"]), diff(golden=None)["warnings"]) == (
+        {"emb", "ids/ids", "sliced", "users"},
+        [],
+    )
+
+
 @pytest.mark.parametrize("path", ["test", "test/iter_0000100", "test/iter_0000100/mp_rank_00/model.pt"])
 def test_an_unknown_format_is_invalid_with_what_was_found(path):
     put("test/iter_0000100/mp_rank_00/model.pt", b"PK")

@@ -40,6 +40,11 @@ def test_nan_on_both_sides_is_no_rounding():
     assert (diff(golden="test")["passing_config"], diff(golden="test", equal_nan=True)["verdict"]) == (None, "match")
 
 
+def test_a_table_of_nans_is_not_called_all_zeros():
+    write_steps("test", ROWS, ROWS * np.nan)
+    assert (diff(golden=None)["verdict"], diff(golden=None)["warnings"]) == ("unhealthy", [])
+
+
 def test_infinity_on_both_sides_is_unhealthy_unless_it_is_allowed():
     write_steps("test", ROWS * np.inf)
     outcome = cli("diff", "test", "test")

@@ -6,9 +6,11 @@ import shutil
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from feedmill.core.report.manifest import FailedRunError
+from feedmill.tasklogs import stragglers
 from support import SHARED, cli
 from support.files import put
 from support.serving import rows
@@ -188,11 +190,26 @@ def test_three_steady_steps_are_enough(how, graphs, words, monkeypatch):
     assert all(use.waiting_ns > 0.3 * use.busy_ns for use in report.devices[0].streams[-1:])
 
 
-def test_a_capture_that_starts_late_is_matched_by_the_clock():
-    settings, path = simulate(0, 3, late=2, how="more_work"), Path("in/PROF_00/device_0/data/stars_soc.data.0.slice_0")
-    path.write_bytes(path.read_bytes()[64 * 10 * 5 :])
+@pytest.mark.parametrize("seed", range(3))
+def test_cards_that_are_alike_have_no_straggler_however_long_the_capture(seed):
+    assert tasklogs(**simulate(seed, 4, steps=200, noise=0.4)).slowest_device is None
+
+
+def test_one_hiccup_hides_no_straggler():
+    arrivals = np.random.default_rng(0).normal([[10 * MS], [10 * MS], [11 * MS], [10 * MS]], MS / 10, (4, 100))
+    arrivals[1, 50] += 500 * MS
+    ends = np.cumsum(lasts := arrivals.max(axis=0) + MS)
+    cards = [np.stack([ends, lasts - own, np.cumsum(own)], axis=1).astype(int) for own in arrivals]
+    assert stragglers._judge(list("abcd"), cards).straggler.device == "c"
+
+
+@pytest.mark.parametrize(("cut", "how"), [(0, "idle"), (2, "more_work")])
+def test_a_capture_that_starts_late_is_matched_by_the_clock(cut, how):
+    settings = simulate(0, 3, late=2, how=how)
+    path = Path(f"in/PROF_0{cut}/device_{cut}/data/stars_soc.data.{cut}.slice_0")
+    path.write_bytes(path.read_bytes()[64 * 10 * 15 :])
     (run,) = tasklogs(**settings).runs
-    assert (run.meetings, run.straggler.device) == (43, "PROF_02/device_2")
+    assert (run.meetings, run.straggler.device, run.straggler.reason) == (33, "PROF_02/device_2", how)
 
 
 def test_devices_are_compared_only_within_one_run():

@@ -6,7 +6,7 @@ from feedmill.checkpoints.dumps import Dump, Step
 from feedmill.checkpoints.findings import Findings, UnreadableError
 from feedmill.checkpoints.formats import distributed, ranked, safetensors, tensorflow
 from feedmill.checkpoints.formats.recsdk import RecSdkReader
-from feedmill.checkpoints.recognising import Format
+from feedmill.checkpoints.recognising import Format, Recognised
 from feedmill.checkpoints.tables import Table, Tables
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError, NotReadyError
@@ -20,6 +20,22 @@ READERS: dict[Format, Callable[[list[FileInfo], Findings], Tables]] = {
     "safetensors": safetensors.read,
     "TensorFlow": tensorflow.read,
 }
+
+
+def _read_other(dump: Dump, place: str, held: Recognised, found: Findings) -> Tables:
+    """TFRA keeps the model's other variables in a TensorFlow checkpoint beside its own files."""
+    tables, files = READERS[held.format](held.files, found), held.files
+    indexes = dump.indexes_in(place) if held.format != "TensorFlow" else []
+    if held.format == "TFRA" and len(indexes) == 1:
+        files = files + (beside := dump.with_data_files(indexes.pop()))
+        tables = tensorflow.read(beside, found) | tables
+    folders = (
+        uri for uri in dump.list_folder(place).folders if not any(file.uri.startswith(f"{uri}/") for file in files)
+    )
+    if others := [*filter(dump.is_known_checkpoint, folders), *(file.uri for file in indexes)]:
+        names = name_some(list(map(storage.name, others)))
+        found.warn("not_compared", f"{place} holds more checkpoints, which are not checked: {names}. Name each itself.")
+    return tables
 
 
 def check_tables(
@@ -41,7 +57,7 @@ def check_tables(
         found.problem("unknown_format", message)
         return {}
     try:
-        tables = READERS[held.format](held.files, found)
+        tables = _read_other(dump, place, held, found)
     except UnreadableError as error:
         found.problem(error.code, str(error))
         return {}
