@@ -28,11 +28,11 @@ from prefect.settings import (
 from prefect.states import Crashed
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
 
-from feedmill.core import progress
+from feedmill.core import progress, storage
 from feedmill.core.errors import NotReadyError, first_line, import_extra
 from feedmill.core.job import JobConfig
 from feedmill.core.work.units import AnyUnit, Done
-from feedmill.core.work.workers import Execution, threads_for
+from feedmill.core.work.workers import REQUESTS_AT_ONCE, SMALL_BYTES, Execution, threads_for
 from feedmill.tasks.common import Group, Sealed, log
 
 Parameters = ParamSpec("Parameters")
@@ -41,7 +41,7 @@ Result = TypeVar("Result")
 MappedTask = Task[[Group[AnyUnit]], list[Done[AnyUnit]]]
 
 # Each task costs the Prefect server work, so many subsets share one.
-MOST_TASKS = 256
+FEW_TASKS, MOST_TASKS = 32, 256
 MOST_POOLS_WITHOUT_PROGRESS = 3
 FIRST_WORKER_SECONDS = 120
 KILLED_WORKERS = "Workers keep being killed, probably for lack of memory. Lower workers."
@@ -203,9 +203,20 @@ def _was_lost(future: PrefectFuture[Any]) -> bool:
     return False
 
 
-def in_groups(items: list[Item]) -> list[list[Item]]:
-    size = max(1, math.ceil(len(items) / MOST_TASKS))
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def in_groups(units: list[AnyUnit]) -> list[list[AnyUnit]]:
+    """Prefect takes longer over a task than feedmill does over a small file."""
+    tasks = min(MOST_TASKS, max(FEW_TASKS, sum(unit.size_bytes for unit in units) // SMALL_BYTES))
+    size = max(1, math.ceil(len(units) / tasks))
+    return [units[start : start + size] for start in range(0, len(units), size)]
+
+
+def _only_wait(units: list[AnyUnit]) -> bool:
+    """Small units on a remote store spend their time on requests, and need no core for that."""
+    return (
+        bool(units)
+        and not storage.is_local(units[0].stage.folder)
+        and all(each.size_bytes < SMALL_BYTES for each in units)
+    )
 
 
 @contextmanager
@@ -221,6 +232,8 @@ def mapped(
             yield item
 
     progress.begin(step, sum(unit.size_bytes for unit in units))
+    if execution.runner == "threads" and 1 < execution.workers < REQUESTS_AT_ONCE and _only_wait(units):
+        execution = execution.model_copy(update={"workers": REQUESTS_AT_ONCE})
     with closing(map_task(task, list(map(Group, in_groups(units))), execution)) as results:
         yield one_by_one(results)
 

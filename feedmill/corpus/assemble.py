@@ -1,7 +1,6 @@
 """Writing the datasets from finished subsets: joined in order, or packed."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import IO
 
@@ -11,13 +10,11 @@ from feedmill.core import progress, storage
 from feedmill.core.arrays import Array
 from feedmill.core.publish.staging import Staging
 from feedmill.core.work.subsets import DoneSubset
-from feedmill.core.work.workers import map_in_order, threads_for
+from feedmill.core.work.workers import map_in_order, overlapping, threads_for
 from feedmill.corpus.megatron.indexed import DatasetSummary, Index, IndexBuilder, counts_in_files, counts_of, spool
 from feedmill.corpus.megatron.names import IGNORED, PACKS_SUFFIX
 from feedmill.corpus.megatron.packing import BLOCK_TOKENS, TOKEN, PackingReport, Packs
 from feedmill.corpus.plan import TokenizePlan
-
-FETCHED_AT_ONCE = 16
 
 
 class Assembly:
@@ -51,12 +48,9 @@ class Assembly:
             (copy := spool()).writelines(self._stage.read(item.receipt, f"{dataset}.idx"))
             return copy
 
-        at_once = 1 if storage.is_local(self._stage.folder) else FETCHED_AT_ONCE
-        with ThreadPoolExecutor(at_once) as pool:
-            for some in (self._done[at : at + at_once] for at in range(0, len(self._done), at_once)):
-                for item, copy in zip(some, pool.map(fetch, some) if at_once > 1 else map(fetch, some), strict=True):
-                    with copy:
-                        yield Index(copy, item.unit.subset.name)
+        for item, copy in zip(self._done, overlapping(fetch, self._done, self._stage.folder), strict=True):
+            with copy:
+                yield Index(copy, item.unit.subset.name)
 
     def _plan_packs(self) -> Packs:
         config, lengths, row_ends, samples = self._plan.config, list[Array](), list[Array](), 0

@@ -6,6 +6,7 @@ appearance, with counts. `rows.N` holds the numbers, and for categories the plac
 
 import io
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from feedmill.core.arrays import Array
 from feedmill.core.settings import Model
 from feedmill.core.work.receipts import Receipt, Stage, Tally
 from feedmill.core.work.subsets import DoneSubset
+from feedmill.core.work.workers import SMALL_BYTES, overlapping
 from feedmill.records.figures import Figures
 from feedmill.records.recipe import Recipe
 
@@ -87,3 +89,15 @@ def stored_chunks(stage: Stage, done: list[DoneSubset]) -> list[StoredChunk]:
             chunks.append(StoredChunk(stage, receipt, ChunkSummary(**summary), item.unit.subset.file.uri, lines_before))
         lines_before += item.receipt.tally.lines
     return chunks
+
+
+def keys_of(chunks: list[StoredChunk]) -> Iterator[list[Any]]:
+    """`read_keys` of each, with the small ones of a remote store fetched ahead."""
+    if not chunks:
+        return iter(())
+    is_small = all(chunk.receipt.files["keys"].size_bytes < SMALL_BYTES for chunk in chunks)
+    return (
+        overlapping(StoredChunk.read_keys, chunks, chunks[0].stage.folder)
+        if is_small
+        else map(StoredChunk.read_keys, chunks)
+    )

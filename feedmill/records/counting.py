@@ -9,7 +9,7 @@ import pyarrow as pa
 from feedmill.core import progress
 from feedmill.core.arrays import Array
 from feedmill.core.work.workers import map_in_order
-from feedmill.records.chunks import StoredChunk
+from feedmill.records.chunks import StoredChunk, keys_of
 from feedmill.records.recipe import Recipe
 
 LEAST_KEYS_AT_ONCE = 2**20
@@ -42,9 +42,9 @@ def count_values(
     nothing = Counted(pa.array([], pa.large_string()), np.zeros(0, np.int64))
     parts = {name: [before.pop(name) if before else nothing] for name in recipe.categories}
     waiting = dict.fromkeys(parts, 0)
-    for chunk in chunks:
+    for tables in keys_of(chunks):
         progress.check()
-        for name, table in zip(parts, chunk.read_keys(), strict=True):
+        for name, table in zip(parts, tables, strict=True):
             # Copied, or one small column would keep the whole chunk in memory.
             parts[name].append(Counted(pa.concat_arrays([table["key"]]), table["count"].to_numpy().copy()))
             waiting[name] += len(table)

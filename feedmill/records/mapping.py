@@ -7,7 +7,7 @@ one of its own ids has changed.
 import hashlib
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,9 +22,9 @@ from feedmill.core.publish.outputs import HIDDEN_FOLDER
 from feedmill.core.storage import locks
 from feedmill.core.work.receipts import Receipt, Stage, Tally, WorkFiles
 from feedmill.core.work.units import Unit, complete
-from feedmill.core.work.workers import map_in_order, threads_for
+from feedmill.core.work.workers import map_in_order, overlapping, threads_for
 from feedmill.records import counting, numbering
-from feedmill.records.chunks import StoredChunk, pack_arrays
+from feedmill.records.chunks import StoredChunk, keys_of, pack_arrays
 from feedmill.records.config import MAP_FILE, RecordsConfig
 from feedmill.records.earlier_maps import earlier_map, keep_stamp, refuse_renumbering
 from feedmill.records.feature_map import NO_ID, FeatureMap, Stamp
@@ -70,11 +70,27 @@ class _Stored(Unit):
         return Tally()
 
 
+def _store_once(stage: Stage, contents: Iterable[bytes]) -> list[Receipt]:
+    """Equal contents share one receipt, which two threads must not write at once."""
+    keys: list[str] = []
+
+    def distinct() -> Iterator[_Stored]:
+        seen = set()
+        for unit in (_Stored(stage, data) for data in contents):
+            keys.append(key := unit.key())
+            if key not in seen:
+                seen.add(key)
+                yield unit
+
+    receipts = {done.receipt.key: done.receipt for done in overlapping(complete, distinct(), stage.folder)}
+    return [receipts[key] for key in keys]
+
+
 def _in_batches(chunks: list[StoredChunk], least_keys: int) -> Iterator[list[tuple[StoredChunk, list[Any]]]]:
     batch, keys = [], 0
-    for number, chunk in enumerate(chunks, 1):
+    for number, (chunk, tables) in enumerate(zip(chunks, keys_of(chunks), strict=True), 1):
         progress.check()
-        batch.append((chunk, chunk.read_keys()))
+        batch.append((chunk, tables))
         keys += sum(map(len, batch[-1][1]))
         if keys >= least_keys or number == len(chunks):
             yield batch
@@ -165,7 +181,7 @@ def _build_mapping(scanned: Scanned, stage: Stage) -> Mapping:
         warnings.append("The earlier feature map is replaced, so embeddings trained with it may no longer fit the ids.")
     unowned: Counter[str] = Counter()
     by_chunk = _look_up(feature_map, old, scanned, unowned)
-    ids = [complete(_Stored(stage, pack_arrays(arrays))).receipt for arrays in by_chunk]
+    ids = _store_once(stage, map(pack_arrays, by_chunk))
     map_receipt = complete(_Stored(stage, data := feature_map.to_bytes())).receipt
     stamp = feature_map.stamp().model_copy(update={"sha256": hashlib.sha256(data).hexdigest()})
     keep_baseline(config, baseline)

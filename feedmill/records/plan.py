@@ -1,7 +1,7 @@
 """Planning a records run: first its subsets, and once they are scanned, its output files."""
 
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
 
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError
@@ -17,7 +17,7 @@ from feedmill.core.work.drop_limits import by_file, find_excess
 from feedmill.core.work.receipts import Stage
 from feedmill.core.work.rejects import total_rows
 from feedmill.core.work.subsets import DoneSubset, SubsetPlan, make_plan
-from feedmill.core.work.workers import Execution, Workload, choose_execution
+from feedmill.core.work.workers import Execution, Workload, choose_execution, overlapping
 from feedmill.records.chunks import StoredChunk, stored_chunks
 from feedmill.records.config import MAP_FILE, SPLITS, RecordsConfig
 from feedmill.records.csv_tables import cut_rows
@@ -185,9 +185,9 @@ def _refuse_strangers(config: RecordsConfig) -> None:
 
 
 def plan_writing(plan: ScanPlan, done: list[DoneSubset]) -> WritePlan:
-    config, recipe, sources, remaining = plan.config, plan.recipe, [], iter(done)
-    for split, file, count in zip(plan.splits, plan.work.files, plan.work.subset_counts, strict=True):
-        chunks = stored_chunks(plan.work.stage, list(islice(remaining, count)))
+    config, recipe, sources, stage = plan.config, plan.recipe, [], plan.work.stage
+    all_chunks = overlapping(partial(stored_chunks, stage), by_file(plan.work, done), stage.folder)
+    for split, file, chunks in zip(plan.splits, plan.work.files, all_chunks, strict=True):
         left_over = sum(chunk.summary.rows for chunk in chunks) % plan.rows_per_record
         sources.append(Source(split, file.uri, chunks, left_over))
     rows = _account(plan, done, sources)

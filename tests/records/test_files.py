@@ -191,6 +191,13 @@ def test_s3_copies_large_records_on_the_server(bucket, s3):
     assert cli("verify", bucket).status == 0
 
 
+def test_more_small_files_than_requests_at_once_give_the_same_records_on_s3(bucket):
+    days = [day(f"d{number:02}", 3 * number, 3 * number + 3 + number % 2) for number in range(20)]
+    records(COLUMNS, train=days), records(COLUMNS, train=days, output=bucket, workers=2)
+    assert len(record_files()) == len(days)
+    assert record_files(bucket) == record_files()
+
+
 class Killed(BaseException):
     pass
 

@@ -11,6 +11,7 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
 from typing import IO, Any
 
@@ -20,6 +21,7 @@ from feedmill.core.hashing import Hasher, content_hasher, hash_blocks, key_of
 from feedmill.core.report.manifest import FORMAT_VERSION, Counts, DamagedRecordError, Rows, parse_stored
 from feedmill.core.settings import Model
 from feedmill.core.storage.checked_json import parse_checked, write_checked
+from feedmill.core.work.workers import SMALL_BYTES, overlapping
 
 _SCRATCH_SUFFIX = ".feedmill-scratch"
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.json|[0-9a-f]{32}\.(work|part)")
@@ -172,7 +174,11 @@ class Stage(Model):
             raise NotReadyError(f"{uri}: this work file is damaged. Run again, and it will be rebuilt.")
 
     def read_all(self, receipts: Iterable[Receipt], role: str) -> Iterator[bytes]:
-        return (block for receipt in receipts for block in self.read(receipt, role))
+        def fetch(receipt: Receipt) -> Iterable[bytes]:
+            blocks = self.read(receipt, role)
+            return list(blocks) if receipt.files[role].size_bytes < SMALL_BYTES else blocks
+
+        return chain.from_iterable(overlapping(fetch, receipts, self.folder))
 
     def describe(self, receipts: Sequence[Receipt], role: str) -> list[storage.FileInfo]:
         """For publishing these work files unread. One whose version is not its receipt's is checked first."""

@@ -12,7 +12,7 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from feedmill.core import progress
+from feedmill.core import progress, storage
 from feedmill.core.settings import Model, RunSettings
 
 Item = TypeVar("Item")
@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 POOL_START_SECONDS = 5.0
 # One thread that reads and parses keeps about this many busy.
 MOST_ITEMS_AHEAD = 6
+REQUESTS_AT_ONCE, SMALL_BYTES = 16, 4 * 2**20
 
 
 class Workload(Model):
@@ -108,3 +109,17 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item], thre
         stop.set()
         # The caller is about to clean up what these would still be writing.
         wait([future for future in ahead if not future.cancel()])
+
+
+def overlapping(function: Callable[[Item], Result], items: Iterable[Item], folder: str) -> Iterator[Result]:
+    """Map in order over small files in `folder`. Where that is remote, many requests wait at once."""
+    if storage.is_local(folder):
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        ahead: deque[Future[Result]] = deque()
+        for item in items:
+            ahead.append(pool.submit(copy_context().run, function, item))
+            if len(ahead) == REQUESTS_AT_ONCE:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)

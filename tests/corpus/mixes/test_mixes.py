@@ -285,4 +285,4 @@ def test_planning_many_files_opens_none_and_makes_few_tasks(monkeypatch):
     plan = planning.plan_tokenizing(
         config, planning.Corpus(files, [], {"": 5000}), planning.find_tokenizer(config).spec
     )
-    assert (len(plan.work.subsets), len(plan.parts), len(in_groups(plan.parts))) == (10_000, 500, 250)
+    assert (len(plan.work.subsets), len(plan.parts), len(in_groups(plan.part_units()))) == (10_000, 500, 250)
