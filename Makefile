@@ -73,6 +73,7 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/noisy_embeddings.py
 	$(BIN)/python benchmarks/captures.py
 	$(BIN)/python benchmarks/servers.py
+	$(BIN)/python benchmarks/features.py $(CORPUS)
 
 # Pins what is installed now.
 constraints:
