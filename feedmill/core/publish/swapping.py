@@ -16,6 +16,8 @@ and they come back after any refusal.
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import PurePath
 
 from feedmill.core import storage
@@ -24,7 +26,7 @@ from feedmill.core.publish import ownership
 from feedmill.core.publish.outputs import Journal, Output
 from feedmill.core.report.manifest import OutputFile, read_stored
 from feedmill.core.settings import Model
-from feedmill.core.work.workers import map_in_order
+from feedmill.core.work.workers import REQUESTS_AT_ONCE, map_in_order, overlapping
 
 COPIES_AT_ONCE = 8
 
@@ -43,7 +45,8 @@ class Swap:
 
     def begin(self, journal: Journal) -> None:
         staged = journal.new | journal.never_absent
-        for path in (path for path, ticket in staged.items() if not self._staged_place(path, ticket)):
+        places = overlapping(lambda path: self._staged_place(path, staged[path]), staged, self._output.folder)
+        for path in (path for path, place in zip(staged, places, strict=True) if not place):
             raise NotReadyError(f"{self._output.uri(path)} was lost before it could be published. Run again.")
         storage.sync_folders_of(map(self._output.scratch_uri, staged))
         if self._copies_old_files:
@@ -173,12 +176,15 @@ class Swap:
             undoable = journal.old_manifest if self._copies_old_files else None
             self._store(output.journal_uri, journal.model_copy(update={"cleared": True, "old_manifest": undoable}))
         listed = {file.path: file for file in journal.manifest.outputs}
-        for path, ticket in journal.never_absent.items():
-            self._bring_in(listed[path], ticket)
+        tickets = journal.new | journal.never_absent
+
+        def bring_in(path: str) -> None:
+            if path in journal.never_absent or not storage.stat(output.uri(path)):
+                self._bring_in(listed[path], tickets[path])
+
+        self._in_order(bring_in, journal.never_absent)
         self._bring_in_folders(journal)
-        for path in sorted(journal.new, key=self._output.order_of):
-            if not storage.stat(output.uri(path)):
-                self._bring_in(listed[path], journal.new[path])
+        self._in_order(bring_in, journal.new)
         self._remove_emptied_folders(journal.old)
         storage.sync_folders_of(map(output.uri, [*journal.new, *journal.never_absent, *_by_subfolder(journal.new)]))
         self._store(output.manifest_uri, journal.manifest, indent=1)
@@ -187,7 +193,6 @@ class Swap:
         self.clear_staging()
 
     def _bring_in(self, file: OutputFile, ticket: storage.Ticket) -> None:
-        self._check_locks()
         try:
             storage.commit(self._output.uri(file.path), self._output.scratch_uri(file.path), ticket)
         except MissingFileError:
@@ -215,9 +220,17 @@ class Swap:
             storage.rename(gathered, output.uri(folder))
 
     def _remove(self, paths: list[str]) -> None:
-        for path in sorted(set(paths), key=self._output.order_of, reverse=True):
-            self._check_locks()
-            storage.remove(self._output.uri(path))
+        self._in_order(lambda path: storage.remove(self._output.uri(path)), paths, reverse=True)
+
+    def _in_order(self, change: Callable[[str], None], paths: Iterable[str], reverse: bool = False) -> None:
+        """On S3, files that do not point to each other change together, after one check of the locks."""
+        output = self._output
+        size = REQUESTS_AT_ONCE if storage.is_s3(output.folder) else 1
+        ordered = sorted(map(output.order_of, set(paths)), reverse=reverse)
+        for _, of_one_rank in groupby(ordered, itemgetter(0)):
+            while batch := [path for _, path in islice(of_one_rank, size)]:
+                self._check_locks()
+                list(overlapping(change, batch, output.folder))
 
     def _remove_emptied_folders(self, paths: list[str]) -> None:
         for folder in sorted({str(parent) for path in paths for parent in PurePath(path).parents[:-1]}, reverse=True):
