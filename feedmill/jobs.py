@@ -27,7 +27,7 @@ class _Registry(Mapping[str, Command]):
 
 
 JOBS: "_Registry[Job[Any]]" = _Registry(
-    tokenize=("corpus.job:Tokenize", "turn a corpus into Megatron datasets"),
+    tokenize=("corpus.job:Tokenize", "turn text, instructions or chats into a trainer's datasets"),
     merge=("corpus.job:Merge", "join existing Megatron datasets"),
     records=("records.job:Records", "turn tables into a feature map and TFRecords"),
     checkpoint=("checkpoints.job:Checkpoint", "wait for an embedding dump, then check or compare it"),

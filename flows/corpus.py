@@ -17,7 +17,7 @@ from feedmill.tasks.common import claim_output
 
 @job_flow
 def tokenize(config: TokenizeConfig) -> TokenizeReport | MergeReport:
-    """Turn a corpus into Megatron datasets, reusing every subset that is unchanged."""
+    """Turn text, instructions or chats into datasets, reusing every subset that is unchanged."""
     if config.merge_group_keys:
         return _merge(config.as_merge())
     inputs = tasks.list_inputs(config)

@@ -194,7 +194,8 @@ def describe(report: Facts) -> Iterator[str]:
     where = "" if not first else f", first in {_where(first)}"
     if fault and fault != first:
         where = f", first beyond rounding in {_where(fault)}; rounding alone from {_where(first)}"
-    yield f"{report['verdict'].upper()}{where}" + (f" (steps checked: {', '.join(steps)})" if steps else "")
+    noun = "step" if len(steps) == 1 else "steps"
+    yield f"{report['verdict'].upper()}{where}" + (f" (checked {noun} {', '.join(steps)})" if steps else "")
     yield from (note["message"] for note in report["notes"] if note["code"] in OF_THE_COURSE)
     yield from (f"{problem['code']}: {problem['message']}" for problem in report["problems"][:SHOWN_FINDINGS])
     if len(report["problems"]) > SHOWN_FINDINGS:

@@ -47,7 +47,7 @@ class MergeConfig(JobConfig):
 
 
 class TokenizeConfig(TokenizeKeys):
-    """Turn a corpus into Megatron .bin/.idx datasets."""
+    """Turn text, instructions or chats into Megatron .bin/.idx datasets, or into samples for other trainers."""
 
     main_keys = ("input", "output_prefix", "tokenizer_name_or_path", "handler_name", *MAIN_TEXT_KEYS)
     renamed_keys = {"tokenizer_model": "tokenizer_name_or_path"}

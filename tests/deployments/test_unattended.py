@@ -148,7 +148,7 @@ class TestServed:
     def test_the_documented_http_call_starts_a_check(self, served):
         save(served, 3)
         run = served.api.ended(self.call_with_curl(served, f"{served.address}/api", 3)["id"])
-        assert "MATCH (steps checked: 3)" in served.api.artifacts(run)[0]
+        assert "MATCH (checked step 3)" in served.api.artifacts(run)[0]
 
     @contextmanager
     def form(self, served, flow):

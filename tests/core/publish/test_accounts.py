@@ -76,7 +76,7 @@ def with_last_dataset_twice(function):
 def without_a_key(function):
     def write_export(table, write):
         short = Mock(wraps=table, slots=table.slots, files=table.files, stored_rows=table.stored_rows)
-        short.index.return_value = [part[:-1] for part in table.index()]
+        short.live_rows.return_value = table.live_rows() & (table.stored_keys() != 3)
         return function(short, write)
 
     return write_export
