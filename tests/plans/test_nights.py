@@ -65,7 +65,7 @@ def test_dates_and_needs_are_filled_in(written, filled):
         ({"jobs": {"a": CLICKS | {"wait_for": "{date..date-1}"}}}, "A range needs 1 to"),
         ({"jobs": {"a": CLICKS | {"wait_for": "{date:YYYYMMDD}"}}}, "does not fill in {date:YYYYMMDD}"),
         ({"watch": {"a": {"config": {"test": "x/{step}"}}}}, "finds the steps itself"),
-        ({"jobs": {"../a": CLICKS}}, "should match pattern"),
+        ({"jobs": {"../a": CLICKS}}, "must be a name of letters, digits"),
         ({"jobs": {"a": CLICKS}, "timezone": "CEST"}, "no time zone"),
         ({"jobs": {"a": CLICKS}, "output": "out/{date}"}, "dated folder"),
         ({"jobs": {"a": {"job": "records", "config": CLICKS["config"] | {"output": "x"}}}}, "the plan chooses output"),

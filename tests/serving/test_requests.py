@@ -195,15 +195,16 @@ def test_a_baseline_shows_what_got_slower():
 
 
 def test_a_request_and_a_window_cut_the_trace_alone():
-    profile([*call("a"), *call("b", 4), *call("c", 50), event("sample", 5, for_ms=1), event("sample", 30, for_ms=1)])
+    samples = [event("sample", 5, for_ms=1), event("sample", 30, for_ms=1)]
+    profile([*call("a"), *call("b", 4), *call("chat7", 50), *samples])
     serving(request="b" + HASH)
     assert [each["name"] for each in trace("XI")] == ["httpReq", "sample", "detokenize", "httpRes", "detokenize"]
     assert serving(from_ms=30.5, to_ms=55).subsets.reused == 1
     assert [each["name"] for each in trace("XI")] == ["sample", "httpReq", "detokenize"]
     assert [each["ph"] for each in trace("stf")] == ["s", "f"]
     assert len(events()) == 14
-    with pytest.raises(ConfigError, match=r"no event names bb\. Did you mean b"):
-        serving(request="bb")
+    with pytest.raises(ConfigError, match=r"no event names chat1\. Did you mean chat7"):
+        serving(request="chat1")
     serving(trace=False)
     assert not Path("out/chrome_tracing.json").exists()
 
