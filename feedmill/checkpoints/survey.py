@@ -120,7 +120,7 @@ def _previous(config: DiffConfig, step: Step, found: Findings) -> Side | None:
 def _pair_tables(pairs: dict[str, str | None], survey: Survey) -> None:
     used, names = set[str](), set[str]()
     for name, side in (pair for sides in survey.steps.values() for pair in sides.items()):
-        names |= side.tables.keys()
+        names |= side.tables.keys() if name == "golden" else set()
         side.tables = leave_out(
             rename_golden(side.tables, pairs, used) if name == "golden" else side.tables, pairs, used
         )

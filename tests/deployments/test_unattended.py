@@ -209,7 +209,7 @@ class TestServed:
             page.get_by_role("tab", name="All keys").click()
             for key, value in (("test", "dumps/sparse-model-7"), ("output", "typed")):
                 page.get_by_role("textbox", name=key, exact=True).fill(value)
-            for at, mapping in enumerate(('{"users": {"atol": 0.5}}', '{"users": "users"}')):
+            for at, mapping in enumerate(('{"users": {"atol": 0.5}}', '{"dense": null}')):
                 page.locator(".cm-content").nth(at).fill(mapping)
             with page.expect_response("**/create_flow_run") as answer:
                 page.get_by_role("button", name="Submit").click()
@@ -217,7 +217,7 @@ class TestServed:
         assert served.api.ended(run_id)["state_type"] == "COMPLETED"
         manifest = json.loads((served.folder / "typed/checkpoint.manifest.json").read_text())
         assert manifest["config"]["tolerances"]["users"]["atol"] == 0.5
-        assert manifest["config"]["tables"] == {"users": "users"}
+        assert manifest["config"]["tables"] == {"dense": None}
 
     def test_a_typed_name_stays_and_a_retry_replaces_the_summary(self, served):
         config = {"input": ["retried"], "output_prefix": "again/c", "multimodal": True}
