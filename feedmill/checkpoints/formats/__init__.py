@@ -70,11 +70,12 @@ def check_tables(
 
 def open_tables(path: str, step: Step) -> dict[str, Table]:
     dump, found = Dump(storage.absolute(path, is_any_scheme=True)), Findings()
-    if step is None and len(steps := dump.steps(with_others=False)) > 1:
+    steps = dump.steps(with_others=False) if step is None else [step]
+    if len(steps) > 1:
         raise ConfigError(
             f"{dump.path} has the steps {', '.join(map(str, sorted(steps, key=lambda s: s or 0)))}. Choose one."
         )
-    tables = check_tables(dump, next(iter(dump.steps(with_others=False)), None) if step is None else step, found)
+    tables = check_tables(dump, next(iter(steps), None), found)
     if found.problems:
         raise (NotReadyError if found.may_pass_with_time else InputError)(found.problems[0]["message"])
     return {name: table for name, table in tables.items() if table}

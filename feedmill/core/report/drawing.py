@@ -37,7 +37,8 @@ def draw(plot: Plot) -> Drawing | None:
 
     marks = {min(ys), most, least if most else 0} if plot.is_logarithmic else {0, most / 2, most}
     x_ends, y_ends = (min(xs), max(xs)), (height(min(marks)), height(most))
-    x_marks = [*x_ends] if len(set(xs)) < 4 else [sorted(set(xs))[(len(set(xs)) - 1) * part // 3] for part in range(4)]
+    places = sorted(set(xs))
+    x_marks = [*x_ends] if len(places) < 4 else [places[(len(places) - 1) * part // 3] for part in range(4)]
     return Drawing(
         plot,
         {
