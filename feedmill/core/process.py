@@ -42,9 +42,8 @@ def set_up() -> None:
 
 def release_memory() -> None:
     """glibc and Arrow each keep what was freed, so one step's peak would add to the next one's."""
-    import pyarrow
-
-    pyarrow.default_memory_pool().release_unused()
+    if pyarrow := sys.modules.get("pyarrow.lib"):
+        pyarrow.default_memory_pool().release_unused()
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
 

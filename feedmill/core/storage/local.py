@@ -76,7 +76,8 @@ class LocalUpload:
 
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
-        release_cache(self._file, len(data))
+        if self._durable:  # a work file is about to be read back
+            release_cache(self._file, len(data))
 
     def finish(self) -> Ticket:
         self._file.flush()

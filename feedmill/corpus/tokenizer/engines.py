@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from feedmill.core.errors import ConfigError, NotReadyError, first_line
 from feedmill.core.hashing import key_of
+from feedmill.core.process import release_memory
 from feedmill.corpus.ragged import Integers, Ragged
 from feedmill.corpus.tokenizer import files
 from feedmill.corpus.tokenizer.description import TokenizerSpec
@@ -138,6 +139,8 @@ def build_engines(spec: TokenizerSpec, contents: dict[str, bytes], wants_fast: b
     with ThreadPoolExecutor(1) as pool:  # fastokens loads without the GIL
         loading = pool.submit(FastEngine, pipeline, spec)
         reference = PipelineReference(pipeline, spec)
+        release_memory()  # parsing a large vocabulary takes several times what the engine keeps
+    release_memory()
     if error := loading.exception():
         return Engines(reference, note=f"The fast engine was not used: it refuses the tokenizer ({first_line(error)}).")
     fast = loading.result()
