@@ -62,10 +62,10 @@ class ScanPlan:
     def has_test_labels(self) -> bool:
         return all(subset.layout["has_labels"] for subset in self.work.subsets)
 
-    def stage(self, writes_finals: bool = False, **recipe: object) -> Stage:
+    def stage(self, may_reuse: bool = True, writes_finals: bool = False, **recipe: object) -> Stage:
         """For what comes after the scan."""
         stage = self.config.stage(f"records {STAGE_VERSION}", recipe, folder="encoded")
-        return stage.model_copy(update={"writes_finals": writes_finals})
+        return stage.model_copy(update={"may_reuse": may_reuse and stage.may_reuse, "writes_finals": writes_finals})
 
 
 @dataclass(frozen=True)
@@ -198,12 +198,14 @@ def plan_writing(plan: ScanPlan, done: list[DoneSubset]) -> WritePlan:
     single_valued = check_separators(recipe, done, chunks)
     refuse_rounding(recipe, chunks)
     training = [TrainingFile(each.uri, content, each.chunks) for each, content in hashed if each.split == "train"]
-    mapping = build_mapping(Scanned(config, recipe, training, chunks), plan.stage())
+    stored = set() if config.force else plan.stage().stored_keys()
+    mapping = build_mapping(Scanned(config, recipe, training, chunks), plan.stage(may_reuse=bool(stored)))
 
     seed, features = config.seed if config.shuffle else None, Features(mapping.layout)
     form = Format(recipe, features, config.output_format == "parquet", plan.rows_per_record, config.is_gzip, seed)
     slots = mapping.layout.slots.values()
     stage = plan.stage(
+        may_reuse=bool(stored),
         writes_finals=storage.is_s3(config.target.folder) and storage.is_s3(config.target.work_folder),
         **config.settings_in_key() | {"rows_per_record": plan.rows_per_record},
         recipe=[plan.work.stage.recipe, mapping.layout.kind, mapping.layout.features],
@@ -217,7 +219,6 @@ def plan_writing(plan: ScanPlan, done: list[DoneSubset]) -> WritePlan:
         has_labels = source.split != "test" or plan.has_test_labels
         names = [name for name, feature in features.described.items() if has_labels or not feature.is_label]
         units += plan_units(stage, form, with_ids, [file.rows for file in of_source], names)
-    stored = set() if config.force else stage.stored_keys()
     pending = [sum(unit.file_rows) for unit in units if unit.key() not in stored]
     execution = choose_execution(config, Workload.of(len(pending), sum(pending), **WRITE_SECONDS_PER_ROW))
     units = [replace(unit, threads=execution.threads) for unit in units]

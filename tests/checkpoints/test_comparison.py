@@ -167,7 +167,7 @@ def test_s3_is_read_once_from_start_to_end(bucket, monkeypatch):
 
     def noting(self, buffer):
         start, count = self._position, readinto(self, buffer)
-        reads.setdefault(self._info.uri, []).append((start, start + count))
+        reads.setdefault(self._uri, []).append((start, start + count))
         return count
 
     monkeypatch.setattr(S3Reader, "readinto", noting)

@@ -98,10 +98,8 @@ class S3Server:
         self.faults.clear(), self.requests.clear(), self.mishaps.clear(), self.habits.clear()
 
     def fetched_bytes(self, path_part=""):
-        """Of the ranges that were asked for since the last reset."""
-        asked = (each for each in self.requests if path_part in each["PATH_INFO"] and "HTTP_RANGE" in each)
-        ranges = (each["HTTP_RANGE"].removeprefix("bytes=").split("-") for each in asked)
-        return sum(int(last) - int(first) + 1 for first, last in ranges)
+        """Of the ranges that were sent since the last reset."""
+        return sum(each.get("range_bytes", 0) for each in self.requests if path_part in each["PATH_INFO"])
 
     def needs_moto(self):
         if not self.is_moto:
@@ -115,8 +113,13 @@ class S3Server:
     def open_uploads(self, bucket):
         return self.client.list_multipart_uploads(Bucket=bucket.split("/")[2]).get("Uploads", [])
 
-    def _serve(self, environ, start_response):
-        self.requests.append({key: value for key, value in environ.items() if isinstance(value, str)})
+    def _serve(self, environ, start_sending):
+        def start_response(status, headers, *rest):
+            if "HTTP_RANGE" in environ:
+                noted["range_bytes"] = sum(int(value) for name, value in headers if name.lower() == "content-length")
+            return start_sending(status, headers, *rest)
+
+        self.requests.append(noted := {key: value for key, value in environ.items() if isinstance(value, str)})
         mishap, target = self.mishaps.pop(len(self.requests), None), f"{environ['PATH_INFO']}?{environ['QUERY_STRING']}"
         for fault in self.faults:
             is_hit = fault.method in (None, environ["REQUEST_METHOD"]) and fault.path_part in target

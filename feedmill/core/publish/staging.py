@@ -90,8 +90,8 @@ class Staging:
             hashes = {"sha256": files[0].content_hash}
         elif len(files) > 1 and sum(file.size_bytes for file in files) > MOST_BYTES_READ_FOR_SHA256:
             hashes = {"sha256": None, "pieces": [(file.size_bytes, file.content_hash) for file in files]}
-        are_on_s3 = storage.is_s3(self.output.folder) and storage.is_s3(stage.folder)
-        sources = stage.describe(receipts, role) if are_on_s3 else []
+        recorded = [FileInfo(storage.join(stage.folder, file.name), file.size_bytes, file.version) for file in files]
+        sources = stage.describe(receipts, role) if storage.is_worth_joining(self.output.uri(path), recorded) else []
         self.join(path, sources, progress.counted(stage.read_all(receipts, role)), **hashes)
 
     def keep(self, key: str, *paths: str) -> bool:

@@ -103,7 +103,8 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
+        with backend(self._uri):
+            return self._file.seek(offset, whence)
 
     def readinto(self, buffer: Buffer) -> int:
         with backend(self._uri):
@@ -115,7 +116,7 @@ class _Reader(io.RawIOBase):
 
 
 def open_file(uri: str) -> BinaryIO:
-    """Open for reading. On S3 each read past a small buffer is one request, so read in large blocks."""
+    """On S3 a missing file shows only at the first read, and each read is one request, so read in large blocks."""
     with backend(uri) as store:
         return io.BufferedReader(_Reader(uri, store.open(uri)), 2**16)
 
@@ -181,6 +182,10 @@ class Writer:
     def digest(self) -> str:
         assert self._hasher
         return self._hasher.hexdigest()
+
+    def version(self) -> str:
+        """Of the committed file."""
+        return self._upload.version or (info.version if (info := stat(self.uri)) else "")
 
     def finish(self) -> Ticket:
         with backend(self.uri):

@@ -28,6 +28,9 @@ class Listing:
 class Upload(Protocol):
     """A file being written where no reader looks."""
 
+    version: str
+    """That of the finished file, if the storage has told it."""
+
     def write(self, data: bytes | memoryview) -> None: ...
     def finish(self) -> Ticket: ...
     def abort(self) -> None: ...

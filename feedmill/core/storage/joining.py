@@ -77,7 +77,7 @@ def _send(uri: str, upload_id: str, number: int, part: Part) -> str:
     place = {"UploadId": upload_id, "PartNumber": number}
     progress.advance(_size(part))
     if _size(part) < LEAST_PART_BYTES or len(part) > 1:
-        body = b"".join(s3.read_range(*each) for each in part)
+        body = b"".join(s3.read_range(source.uri, start, end) for source, start, end in part)
         return str(s3.call("upload_part", uri, Body=body, **place)["ETag"])
     ((source, start, end),) = part
     bucket, key = s3.split(source.uri)

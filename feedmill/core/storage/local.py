@@ -69,6 +69,8 @@ def make_folder(path: Path) -> None:
 
 
 class LocalUpload:
+    version = ""
+
     def __init__(self, scratch: Path, durable: bool) -> None:
         make_folder(scratch.parent)
         self._scratch, self._durable = scratch, durable

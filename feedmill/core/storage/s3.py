@@ -20,6 +20,7 @@ from typing_extensions import Buffer
 from feedmill.core.errors import FeedmillError, MissingFileError, StorageError, TransientStorageError, first_line
 from feedmill.core.storage.base import FileInfo, Listing, Ticket
 
+FIRST_READ_BYTES = 2**18
 FIRST_PART_BYTES = 16 * 2**20
 MAX_PART_BYTES = 5 * 2**30
 # Some stores take only parts of one size. So parts grow late, and then so that S3's 10,000 of them hold 5 TB.
@@ -116,8 +117,8 @@ def _describe(uri: str, size_bytes: int, entry: dict[str, Any]) -> FileInfo:
     return FileInfo(uri, size_bytes, entry["ETag"], changed_ns=int(entry["LastModified"].timestamp() * 1e9))
 
 
-def read_range(file: FileInfo, start: int, end: int) -> bytes:
-    return cast(bytes, _filesystem().cat_file(file.uri, start=start, end=end))
+def read_range(uri: str, start: int, end: int) -> bytes:
+    return cast(bytes, _filesystem().cat_file(uri, start=start, end=end))
 
 
 def has_upload(uri: str, ticket: Ticket) -> bool:
@@ -131,19 +132,48 @@ def has_upload(uri: str, ticket: Ticket) -> bool:
 
 
 class S3Reader(io.RawIOBase):
-    def __init__(self, info: FileInfo) -> None:
-        self._info, self._position = info, 0
+    """A small object takes one request: its size is asked for only if the first answer does not show it."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri, self._position, self._is_unread = uri, 0, True
+        self._whole: bytes | None = None
+
+    @functools.cached_property
+    def _size_bytes(self) -> int:
+        if self._whole is not None:
+            return len(self._whole)
+        if info := S3Backend().stat(self._uri):
+            return info.size_bytes
+        raise FileNotFoundError(self._uri)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._info.size_bytes)[whence]
+        self._position = offset + (self._size_bytes if whence == io.SEEK_END else (0, self._position)[whence])
         return self._position
+
+    def _read_start(self, size_bytes: int) -> bytes:
+        asked_bytes = max(size_bytes, FIRST_READ_BYTES)
+        try:
+            data = read_range(self._uri, 0, asked_bytes)
+        except OSError as error:
+            if http_status(error) != 416:  # an empty object has no range
+                raise
+            data = b""
+        self._whole = data if len(data) < asked_bytes else None
+        return data[:size_bytes]
+
+    def _read(self, size_bytes: int) -> bytes:
+        is_first, self._is_unread = self._is_unread, False
+        if is_first and not self._position:
+            return self._read_start(size_bytes)
+        # Some stores answer a range that ends too late with the whole object, which is right only from its start.
+        start, end = self._position, min(self._position + size_bytes, self._size_bytes)
+        if self._whole is not None:
+            return self._whole[start:end]
+        return read_range(self._uri, start, end) if start < end else b""
 
     def readinto(self, buffer: Buffer) -> int:
         target = memoryview(buffer).cast("B")
-        end = min(self._position + len(target), self._info.size_bytes)
-        if end <= self._position:
-            return 0
-        data = read_range(self._info, self._position, end)
+        data = self._read(len(target))
         target[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -160,6 +190,7 @@ class S3Upload:
         self._buffer = bytearray()
         self._upload_id = ""
         self._etags: list[str] = []
+        self.version = ""
 
     def write(self, data: bytes | memoryview) -> None:
         self._buffer += data
@@ -177,7 +208,7 @@ class S3Upload:
     def finish(self) -> Ticket:
         if not self._upload_id and not self._durable:
             # No journal will name this file, so it may appear at once, in one request.
-            call("put_object", self._uri, Body=self._buffer)
+            self.version = call("put_object", self._uri, Body=self._buffer).get("ETag", "")
             self._buffer = bytearray()
             return []
         if self._buffer or not self._etags:
@@ -200,7 +231,7 @@ class S3Backend:
             return None
         except OSError as error:
             if http_status(error) in (400, 403):  # the answer to a HEAD has no body that could say why
-                read_range(FileInfo(uri, 1, ""), 0, 1)
+                read_range(uri, 0, 1)
             raise
         return _describe(uri, head["ContentLength"], head)
 
@@ -222,9 +253,7 @@ class S3Backend:
             request["ContinuationToken"] = page["NextContinuationToken"]
 
     def open(self, uri: str) -> BinaryIO:
-        if info := self.stat(uri):
-            return cast(BinaryIO, S3Reader(info))
-        raise FileNotFoundError(uri)
+        return cast(BinaryIO, S3Reader(uri))
 
     def read_bytes(self, uri: str) -> bytes:
         return cast(bytes, _filesystem().cat_file(uri, max_concurrency=1))

@@ -144,16 +144,16 @@ class Stage(Model):
             yield WorkFiles(self.folder, stack, self.writes_finals)
 
     def save(self, key: str, written: WorkFiles, tally: Tally) -> Receipt:
-        files = {}
-        for role, writer in written.writers.items():
-            info = storage.stat(writer.uri)
-            files[role] = WorkFile(
+        files = {
+            role: WorkFile(
                 name=storage.name(writer.uri),
                 size_bytes=writer.size_bytes,
                 content_hash=writer.digest,
-                version=info.version if info else "",
+                version=writer.version(),
                 is_final=self.writes_finals,
             )
+            for role, writer in written.writers.items()
+        }
         receipt = Receipt(key=key, files=files, tally=tally)
         write_checked(self.receipt_uri(key), receipt)
         return receipt

@@ -31,7 +31,29 @@ def test_a_file_appears_whole_or_not_at_all(root, size_bytes, monkeypatch):
 def test_a_missing_file_is_named(root):
     assert storage.stat(f"{root}/absent") is None
     with pytest.raises(MissingFileError, match="absent"):
-        storage.open_file(f"{root}/absent")
+        storage.open_file(f"{root}/absent").read()
+
+
+@pytest.mark.parametrize("size_bytes", [0, 1, 2**16, 2**18 - 1, 2**18, 2**18 + 1, 3 * 2**18])
+def test_an_object_reads_as_a_file_does_from_any_place(bucket, size_bytes):
+    rng = random.Random(size_bytes)
+    storage.write_bytes(uri := f"{bucket}/a", data := rng.randbytes(size_bytes))
+    for first in (0, 1, size_bytes):
+        with storage.open_file(uri) as file:
+            for start in (first, *(rng.randint(0, size_bytes + 1) for _ in range(3))):
+                file.seek(start)
+                assert file.read(count := rng.choice([1, 70_000, 2**20])) == data[start : start + count]
+            assert file.seek(0, os.SEEK_END) == size_bytes
+
+
+def test_a_small_object_is_written_and_read_with_one_request_each(s3, bucket):
+    s3.reset()
+    with storage.create(uri := f"{bucket}/a") as writer:
+        writer.write(data := bytes(100_000))
+    version = writer.version()
+    assert b"".join(storage.read_blocks(uri)) == data
+    assert [request["REQUEST_METHOD"] for request in s3.requests] == ["PUT", "GET"]
+    assert version == storage.stat(uri).version
 
 
 def test_listings_see_other_clients_and_pass_a_thousand_keys(s3, bucket):
