@@ -23,6 +23,8 @@ NEWLINE, QUOTE = b'\n"'
 
 def choose_runs(block: bytes, delimiter: str, width: int, wanted: Collection[int]) -> list[range]:
     """Runs that cover all columns, going by the block's first lines. They change the speed alone."""
+    if len(block) < SAMPLE_BYTES:  # choosing would cost more than it saves
+        return [range(position, position + 1) for position in range(width)]
     rows = (line.split(delimiter.encode()) for line in block[:SAMPLE_BYTES].splitlines())
     columns = list(zip(*(cells for cells in rows if len(cells) == width), strict=True)) or [()] * width
     starts, texts = [0], list(map(hash, columns[0]))

@@ -15,7 +15,7 @@ from feedmill.core import storage
 from feedmill.core.errors import ConfigError, InputError
 from feedmill.records.csv_tables import cut_rows
 from feedmill.records.recipe import Recipe, load_recipe
-from feedmill.records.splitting import choose_runs, split_columns
+from feedmill.records.splitting import SAMPLE_BYTES, choose_runs, split_columns
 from support import CASES, cli
 from support.corpus import read_rejects
 from support.files import put
@@ -309,7 +309,7 @@ def test_splitting_by_runs_gives_the_cells_of_a_csv_parser_however_the_runs_lie(
     bounds = {at for at in range(1, width) if rng.random() < 0.3 or (at in wanted) != (at - 1 in wanted)}
     runs = [range(*ends) for ends in itertools.pairwise([0, *sorted(bounds), width])]
     expected = list(zip(*csv.reader(block.decode().splitlines()), strict=True))
-    for each in (runs, choose_runs(block, ",", width, wanted)):
+    for each in (runs, choose_runs(block * (SAMPLE_BYTES // len(block) + 1), ",", width, wanted)):
         columns = split_columns(block, ",", each, wanted, has_quotes)
         assert {at: tuple(column.to_pylist()) for at, column in columns.items()} == {at: expected[at] for at in wanted}
     # One cell too many and one too few add up to the right count.
