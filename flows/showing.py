@@ -29,6 +29,7 @@ from feedmill.tasks.common import log, write_page
 JobReport = TypeVar("JobReport", bound=Report)
 
 PROGRESS_EVERY_SECONDS = 3.0
+MOST_REMOVAL_TRIES, REMOVAL_PAUSE_SECONDS = 60, 0.02
 
 
 def _current() -> tuple[SyncPrefectClient, FlowRun]:
@@ -70,7 +71,7 @@ class _ProgressArtifact(progress.Display):
 
     def send_until(self, end: threading.Event) -> None:
         if not end.wait(PROGRESS_EVERY_SECONDS):
-            # A busy SQLite often refuses the removal once, and Prefect would hold up the run for two seconds.
+            # A busy SQLite often refuses the removal, and Prefect would hold up the run for two seconds.
             with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
                 self._send(end)
 
@@ -88,11 +89,11 @@ class _ProgressArtifact(progress.Display):
                     client.update_artifact(artifact_id, ArtifactUpdate(data=percent, description=step))
                 sent = step, percent
             has_ended = end.wait(PROGRESS_EVERY_SECONDS)
-        for pause_seconds in (0.02 * 2**attempt for attempt in range(7)) if artifact_id else ():
+        for _ in range(MOST_REMOVAL_TRIES) if artifact_id else ():
             with suppress(httpx.HTTPError, RuntimeError):
                 client.delete_artifact(cast(UUID, artifact_id))
                 break
-            time.sleep(pause_seconds)
+            time.sleep(REMOVAL_PAUSE_SECONDS)
 
 
 @contextmanager
