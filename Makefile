@@ -5,7 +5,7 @@ TRAINERS ?= $(VENV)/trainers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-served test-promises soak test-minio test-install test-trainers lint docs bench constraints
+.PHONY: demo test test-slow test-served test-promises soak test-minio test-install test-trainers lint docs bench constraints
 
 demo: $(VENV)/.runs
 	$(BIN)/feedmill tokenize examples/text/config.yaml
@@ -14,6 +14,9 @@ demo: $(VENV)/.runs
 
 test: $(VENV)/.develops
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+
+test-slow: $(VENV)/.develops
+	$(BIN)/pytest -q -m slow --numprocesses auto --maxprocesses 4
 
 test-served: $(VENV)/.develops
 	$(BIN)/pytest -q -m served
@@ -25,7 +28,7 @@ soak: $(VENV)/.develops
 	$(BIN)/pytest -q -m "" --soak tests/promises
 
 test-minio: $(VENV)/.develops
-	$(BIN)/pytest -q --minio $(MINIO) tests/core
+	$(BIN)/pytest -q -m '' --minio $(MINIO) tests/core
 
 test-install: $(VENV)/.develops
 	$(BIN)/pytest -q -m install

@@ -1,4 +1,5 @@
 import atexit
+import gc
 import importlib
 import os
 import shutil
@@ -39,6 +40,16 @@ os.environ.update(
 )
 
 
+# Only served deployments need these of the server's services, which would keep taking time from the tests.
+SERVING_SERVICES = "CANCELLATION_CLEANUP FOREMAN LATE_RUNS SCHEDULER PAUSE_EXPIRATIONS REPOSSESSOR TRIGGERS"
+
+
+def pytest_collection_finish():
+    """Each full collection would walk through all that the tests have imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the long set of the tests in tests/promises")
     parser.addoption("--minio", metavar="PROGRAM", help="serve S3 with this MinIO in place of moto")
@@ -60,15 +71,17 @@ def _work_in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def prefect():
+def prefect(request):
     """One real server for all flow tests."""
     # Prefect's import closes all log handlers. TensorFlow's would close pytest's stream, were it redirected by then.
     importlib.import_module("feedmill.flows.running")
     from support.prefect_api import PrefectApi
 
     command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(PREFECT_PORT)]
+    is_serving = any(item.get_closest_marker("served") for item in request.session.items)
+    services = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": str(is_serving) for name in SERVING_SERVICES.split()}
     with open(f"{HOME}/server.log", "w") as log:
-        server = subprocess.Popen([*command, "--no-ui"], stdout=log, stderr=log, cwd=HOME)
+        server = subprocess.Popen([*command, "--no-ui"], stdout=log, stderr=log, cwd=HOME, env=os.environ | services)
 
     def is_up():
         try:

@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import shutil
@@ -43,6 +44,21 @@ def test_a_pages_commands_work(prefect, page):
         assert outcome.status == 0, (words, outcome.err)
         if ">" in words:
             Path(words[-1]).write_text(outcome.out)
+
+
+def test_the_tutorials_nights_print_what_it_shows(prefect):
+    shutil.copytree(PROJECT / "examples", "examples")
+    section = (PROJECT / "docs/tutorial.md").read_text().partition("## 4.")[2]
+    plan, commands, shown, *_ = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
+    Path("PLAN.yaml").write_text(plan)
+    printed = ""
+    for command in commands.splitlines():
+        if command.startswith("feedmill "):
+            printed += cli(*command.split()[1:]).out
+        else:
+            subprocess.run(command, shell=True, check=True)
+    assert printed.replace(f"{Path.cwd()}/", "") == shown
+    assert Path(json.loads(Path("out/nightly/sft/latest").read_text())["path"], "sft_train.parquet").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

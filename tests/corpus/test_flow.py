@@ -132,6 +132,7 @@ def test_bad_input_gives_one_message_is_not_retried_and_keeps_the_output(prefect
     assert cli("verify", "out/c").status == 0
 
 
+@pytest.mark.slow
 def test_without_a_server_a_temporary_one_runs_the_flow_quietly_and_never_outlives_it(tmp_path):
     put("in.jsonl", jsonl(["a"]) + b"oops\n")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}

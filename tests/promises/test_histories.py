@@ -11,6 +11,7 @@ LENGTH = 25
 
 
 @pytest.mark.parametrize("kind", HISTORIES, ids=lambda kind: kind.__name__.lower())
+@pytest.mark.slow
 def test_after_any_history_a_run_is_right_or_refused(kind, soak, tmp_path):
     green, seeds = 0, range(12 if soak else 1)
     for seed in seeds:

@@ -87,6 +87,7 @@ def test_the_examples_train_a_model(prefect, tmp_path, monkeypatch, capsys):
     assert re.search(r"clicked: AUC [01]\.\d{3}", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_ranker_gains_a_column_and_outlasts_a_broken_night(prefect, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["three_nights.py", "ranker"])
     runpy.run_path(str(PROJECT / "examples/ranker/three_nights.py"), run_name="__main__")

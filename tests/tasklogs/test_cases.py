@@ -71,6 +71,7 @@ def test_a_real_timeline_has_the_vendors_events():
     ],
     ids=lambda case: case.name,
 )
+@pytest.mark.slow
 def test_perfetto_finds_every_slice_with_its_duration(case):
     assert_perfetto_agrees(f"out/{tasklogs(input=str(case)).devices[0].name}/timeline.json")
 

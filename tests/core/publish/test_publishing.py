@@ -63,6 +63,7 @@ def kill_at(patch, step):
         patch.setattr(owner, name, mortal(getattr(owner, name)))
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_never_mixes_runs_and_the_next_run_recovers(root, monkeypatch):
     for step in itertools.count():
         publish(root, OLD)

@@ -151,6 +151,7 @@ def test_after_a_refused_publication_the_old_dataset_is_whole_and_a_later_run_go
     assert not list(storage.every_file_below(f"{bucket}/.feedmill/c/staging"))
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_step_of_a_refused_publication_leaves_one_whole_dataset(s3, bucket):
     def killing_at(step, call=client.call):
         steps = itertools.count()

@@ -118,6 +118,7 @@ def check_template(path, tokenizer, right_tokenizer):
 
 
 @pytest.mark.parametrize("share", range(4))
+@pytest.mark.slow
 def test_every_template_gives_transformers_ids_and_trains_each_answer_once_and_nothing_else(share):
     paths = sorted((real_models() / "templates").glob("*.jinja"))[share::4]
     folder = save_tokenizer("t", right := with_markers_of(paths), bos_token="<|im_start|>", eos_token="<|im_end|>")
@@ -158,6 +159,7 @@ FAMILY_CASES = {
 
 
 @pytest.mark.parametrize(("family", "case"), FAMILY_CASES)
+@pytest.mark.slow
 def test_what_a_real_model_is_trained_on(family, case):
     settings = {
         "input": CASES / f"chats/{case}.jsonl",

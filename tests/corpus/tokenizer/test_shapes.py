@@ -59,6 +59,7 @@ def test_a_sentencepiece_shape(check, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "deepseek_v3", "gptoss", "llama2", "gemma3"])
+@pytest.mark.slow
 def test_a_real_tokenizer(check, name):
     check(real_tokenizer(name), "gigatoken" if name in ("llama2", "gemma3") else "fastokens")
 
