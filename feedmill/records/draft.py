@@ -22,6 +22,8 @@ LABEL_NAME = re.compile(r"(is_)?(label|target|y|class|click(ed)?|clk|converted|p
 THINGS = "user|item|ad|product|movie|shop|brand|session|device|campaign|customer|cat|cate|category|categorical|type"
 ID_NAME = re.compile(rf"(?i:(.*[_ ])?(id|uid|code|zip|({THINGS})(id)?)(_?\d+)?)|.*[a-z](Id|ID)|C\d+")
 TIME_NAME = re.compile(r"(.*[_ ])?(time_?stamp|ts|time|date|at)", re.IGNORECASE)
+MOMENT = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d")
+MOSTLY = 0.9
 BINARY = [{"0", "1"}, {"-1", "1"}, {"0.0", "1.0"}, {"no", "yes"}, {"n", "y"}, {"false", "true"}, {"f", "t"}]
 YES = {"1", "true", "yes", "y", "t"}
 
@@ -94,13 +96,19 @@ def _only_counts_rows(cells: list[str]) -> bool:
     return cells == [str(int(cells[0]) + number) for number in range(len(cells))]
 
 
+def _are_unix_times(numbers: set[str]) -> bool:
+    """In seconds or milliseconds, from 2015 to 2035, and within a year of each other."""
+    least, most = min(map(float, numbers)), max(map(float, numbers))
+    return any(1.42e9 < least / unit < 2.05e9 and (most - least) / unit < 3.2e7 for unit in (1, 1000))
+
+
 def _guess_numbers(name: str, numbers: set[str], markers: list[str]) -> tuple[str, str]:
     dense = f"{{role: dense, missing: {_quote(markers)}}}" if markers else "dense"
     if not all(re.fullmatch(r"-?\d+(\.0)?", cell) for cell in numbers):
         return dense, ""
     if max(abs(float(cell)) for cell in numbers) <= FLOAT32_IS_EXACT_TO:
         return dense, "categorical, if these are ids or codes"
-    if TIME_NAME.fullmatch(name):
+    if TIME_NAME.fullmatch(name) or _are_unix_times(numbers):
         return "ignored", "times are too large for float32, unless you shift them"
     return "{role: categorical, key: integer}", "dense with log, if these are amounts"
 
@@ -119,8 +127,13 @@ def _guess(name: str, cells: Cells, is_label: bool) -> tuple[str, str]:
     distinct = set(present)
     if is_label:
         return _as_label(distinct - USUAL_MARKERS), ""
-    if len(distinct) == len(present) >= 100 and not any(map(_is_number, distinct)):
-        return "ignored", "no value repeats"
+    if all(map(MOMENT.match, distinct)):
+        return "ignored", "each time would get an id of its own; write its hour or weekday as a column"
+    if len(present) >= 100 and not any(map(_is_number, distinct)):
+        if len(distinct) == len(present):
+            return "ignored", "no value repeats"
+        if len(distinct) > MOSTLY * len(present) and not ID_NAME.fullmatch(name):
+            return ("ignored" if any(" " in cell for cell in distinct) else "categorical"), "few values repeat"
     if _only_counts_rows(present):
         return "ignored", "it seems to count the rows"
     numbers, markers = distinct - USUAL_MARKERS, sorted(distinct & USUAL_MARKERS)

@@ -118,6 +118,12 @@ def roles_in(draft):
     return dict(line.split("  #")[0].strip().split(": ", 1) for line in draft.split("columns:\n")[1].splitlines())
 
 
+def test_a_draft_gives_no_ids_to_times_or_free_text_that_seldom_repeat():
+    rows = [f"2026-03-01 03:{n % 60:02}:{n % 59:02},{1772335823 + 7 * n},Thing {n},u{n},{n % 2}" for n in range(200)]
+    roles = roles_in(cli("recipe", table("a.csv", "when,seen,title,user,label", *rows, *rows[:3])).out)
+    assert roles == {"when": "ignored", "seen": "ignored", "title": "ignored", "user": "categorical", "label": "label"}
+
+
 def test_a_draft_takes_no_ids_for_amounts_and_marks_its_doubts():
     columns = {"userid": [3, 4], "brand": [339907, 158849], "categorical_1": [7, 4], "x": [20000003, 20000004]}
     columns |= {"timestamp": [1772323201, 1772323230], "vector": [[0.5, 1], [2, 0.25]], "age": [30, 41], "clk": [0, 1]}
