@@ -11,6 +11,7 @@ from feedmill.checkpoints.findings import EXIT_STATUSES, Findings, Verdict
 from feedmill.checkpoints.history import StepPoint
 from feedmill.checkpoints.survey import Side, Survey
 from feedmill.core.errors import ConfigError
+from feedmill.core.settings import nearest
 
 Facts = dict[str, Any]
 ARRAYS_AS: dict[Part, str] = {"dense": "variables", "batch": "features", "loss": "losses"}
@@ -177,13 +178,11 @@ def conclude(config: DiffConfig, survey: Survey, steps: dict[Step, Judged], hist
         shown, part = (faults or failures)[0]
         verdict = steps[shown].parts[part]
     all_facts = [each.facts for each in steps.values()]
-    used = (
-        {key for facts in all_facts for name, _ in _tolerated(facts) for key in config.tolerance_keys(name)}
-        if config.golden
-        else set()
-    )
+    names = {name for facts in all_facts for name, _ in _tolerated(facts)} if config.golden else set()
+    used = {key for name in names for key in config.tolerance_keys(name)}
     for key in (config.tolerances or {}).keys() - used if steps else ():
-        message = f"No table, slot or array is called {key}, as a key of tolerances is."
+        near = nearest(key, sorted(names | {name.rpartition("/")[0] for name in names}))
+        message = f"tolerances: no table, slot or array is called {key}.{near}"
         if verdict == "match" and config.is_stricter(key):
             raise ConfigError(f"{message} Its stricter bounds were applied to nothing. Correct or remove it.")
         found.warn("unused_tolerance", message)

@@ -12,6 +12,7 @@ from feedmill.checkpoints.figures import SlotFigures, TableFigures
 from feedmill.checkpoints.findings import EXIT_STATUSES, Finding, Verdict
 from feedmill.checkpoints.history import StepPoint
 from feedmill.checkpoints.judging import Facts
+from feedmill.checkpoints.plan import EXPORT_FOLDER
 from feedmill.checkpoints.tables import EMBEDDING
 from feedmill.core.errors import ExitStatus
 from feedmill.core.publish.outputs import PAGE
@@ -19,6 +20,7 @@ from feedmill.core.report.manifest import FORMAT_VERSION, FailedRunError, Report
 from feedmill.core.report.summaries import Bar, Chart, Plot, Summary, count, name_some
 
 SHOWN_FINDINGS = 20
+PART_NAMES = {"sparse": "the tables", "dense": "the dense variables", "batch": "the batches", "loss": "the losses"}
 OF_THE_COURSE = ("dead_table", "sudden_growth")
 """The warnings that the summary itself has."""
 
@@ -69,7 +71,7 @@ class DiffReport(Result):
         return Summary(list(describe(facts)), charts=_charts(facts["tables"]), plots=_plots(self.history))
 
     def warning_texts(self) -> list[str]:
-        return [note["message"] for note in self.notes]
+        return list(dict.fromkeys(note["message"] for note in self.notes))
 
     def exit_status(self) -> ExitStatus:
         return EXIT_STATUSES[self.verdict]
@@ -82,6 +84,12 @@ class CheckpointReport(DiffReport, Report):
 
     def describe_use(self) -> str:
         return ""
+
+    def summarize(self) -> Summary:
+        summary = super().summarize()
+        if exported := [file for file in self.outputs if file.path.startswith(f"{EXPORT_FOLDER}/")]:
+            summary.lines.append(f"Exported {count(len(exported), 'table')} to {self.folder}/{EXPORT_FOLDER}.")
+        return summary
 
 
 class VerdictError(FailedRunError):
@@ -158,6 +166,8 @@ def _slot(name: str, slot: Facts, table: Facts) -> Iterator[str]:
 
 def _tables(report: Facts) -> Iterator[str]:
     yield from _one_sided(report, "tables")
+    if report["tables_only_in_test"] and report["tables_only_in_golden"]:
+        yield "If a table was renamed, pair its two names in the key tables."
     for name, table in report["tables"].items():
         if "keys" in table:
             yield f"{name}: {count(table['keys'], 'key')}"
@@ -185,7 +195,7 @@ def _arrays(report: Facts, kind: str) -> Iterator[str]:
 
 
 def _where(place: Facts) -> str:
-    return str(place["part"]) + ("" if place["step"] is None else f" at step {place['step']}")
+    return PART_NAMES[place["part"]] + ("" if place["step"] is None else f" at step {place['step']}")
 
 
 def describe(report: Facts) -> Iterator[str]:
@@ -193,11 +203,15 @@ def describe(report: Facts) -> Iterator[str]:
     steps = [str(each["step"]) for each in report["steps"] if each["step"] is not None]
     where = "" if not first else f", first in {_where(first)}"
     if fault and fault != first:
-        where = f", first beyond rounding in {_where(fault)}; rounding alone from {_where(first)}"
+        where = f", first beyond rounding in {_where(fault)}"
+    elif report["status"] == "ok" and "not_compared" in report["warnings"]:
+        where = " in what was checked, which is not all of the dump"
     noun = "step" if len(steps) == 1 else "steps"
     yield f"{report['verdict'].upper()}{where}" + (f" (checked {noun} {', '.join(steps)})" if steps else "")
+    if fault and fault != first:
+        yield f"Differences that are no more than rounding start in {_where(first)}."
     yield from (note["message"] for note in report["notes"] if note["code"] in OF_THE_COURSE)
-    yield from (f"{problem['code']}: {problem['message']}" for problem in report["problems"][:SHOWN_FINDINGS])
+    yield from dict.fromkeys(f"{each['code']}: {each['message']}" for each in report["problems"][:SHOWN_FINDINGS])
     if len(report["problems"]) > SHOWN_FINDINGS:
         yield f"and {len(report['problems']) - SHOWN_FINDINGS:,} more; --json lists all"
     yield from _tables(report)

@@ -127,7 +127,7 @@ def _pair_tables(pairs: dict[str, str | None], survey: Survey) -> None:
     for key in sorted(pairs.keys() - used) if not survey.found.problems else ():
         if theirs := pairs[key]:
             raise ConfigError(f"tables: the golden side has no table or slot {theirs}.{nearest(theirs, list(names))}")
-        survey.found.warn("unused_entry", f"No table or slot is called {key}, as a key of tables is.")
+        survey.found.warn("unused_entry", f"tables: no table or slot is called {key}.")
 
 
 def take_survey(config: DiffConfig, marker: str = "_SUCCESS") -> Survey:

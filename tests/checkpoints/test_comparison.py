@@ -207,6 +207,6 @@ def test_keys_that_differ_only_in_their_last_bits_are_put_in_order():
 def test_a_misspelt_tolerance_cannot_let_a_difference_match():
     write_table("golden/sparse-model-1/users", [1], embedding=[[1.0]])
     write_table("test/sparse-model-1/users", [1], embedding=[[1.25]])
-    with pytest.raises(ConfigError, match="called user,"):
+    with pytest.raises(ConfigError, match=r"called user\."):
         diff(atol=0.5, tolerances={"user": {"atol": 0}})
     assert diff(atol=0.5, tolerances={"user": {"atol": 1}})["warnings"] == ["unused_tolerance"]

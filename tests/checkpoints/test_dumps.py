@@ -147,7 +147,7 @@ def test_a_whole_dump_names_the_first_step_and_part_that_diverge():
     assert (report["first_divergence"], report["passing_config"]) == ({"step": 2, "part": "batch"}, None)
     assert report["steps"][1]["parts"] == {"batch": "mismatch", "sparse": "match", "loss": "mismatch"}
     assert list(report["task_config_differences"]) == ["use_dp"]
-    assert "MISMATCH, first in batch at step 2" in cli("diff", "test", "golden", "parts=[batch,loss]").out
+    assert "MISMATCH, first in the batches at step 2" in cli("diff", "test", "golden", "parts=[batch,loss]").out
     assert diff(parts=parts, step=2, rank=0)["verdict"] == diff(parts=parts, step=1)["verdict"] == "match"
     assert diff(golden=None, parts=["loss"])["verdict"] == "unhealthy"
 

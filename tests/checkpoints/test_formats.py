@@ -148,6 +148,15 @@ def test_a_sharded_safetensors_checkpoint_needs_every_shard():
     assert list(diff(golden=None)["tables"]) == ["a", "b"]
 
 
+def test_a_verdict_says_that_it_leaves_tensors_out_and_names_them_once():
+    for side, bias in (("test", np.nan), ("golden", 0)):
+        put(f"{side}/model.safetensors", save({"users.weight": ROWS, "bias": np.full(3, bias, np.float32)}))
+    outcome = cli("diff", "test", "golden", "tolerances={user.weight: {rtol: 0.1}}")
+    assert outcome.out.startswith("MATCH in what was checked, which is not all of the dump")
+    assert outcome.err.count("are not checked: bias.") == 1
+    assert "Did you mean users.weight?" in outcome.err
+
+
 def save_tensorflow(prefix):
     import tensorflow as tf
 
@@ -227,7 +236,8 @@ def test_tfras_files_and_the_checkpoint_beside_them_are_one(folder):
 def test_an_unknown_format_is_invalid_with_what_was_found(path):
     put("test/iter_0000100/mp_rank_00/model.pt", b"PK")
     report = diff(path, None)
-    assert (report["verdict"], "holds model.pt" in report["problems"][0]["message"]) == ("invalid", True)
+    assert (report["verdict"], "model.pt" in (message := report["problems"][0]["message"])) == ("invalid", True)
+    assert "Files of torch.save are not read" in message
 
 
 @pytest.mark.parametrize("writer", ["torch", "tensorflow", "safetensors"])

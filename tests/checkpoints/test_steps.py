@@ -26,7 +26,7 @@ def test_the_first_step_beyond_rounding_leads_and_no_advice_hides_it():
     report = diff()
     assert (report["first_divergence"]["step"], report["first_beyond_rounding"]["step"], report["step"]) == (1, 2, 2)
     assert (report["passing_config"], report["tables"]["emb"]["slots"]["embedding"]["max_abs_at"]["key"]) == (None, "8")
-    assert cli("diff", "test", "golden").out.startswith("MISMATCH, first beyond rounding in sparse at step 2")
+    assert cli("diff", "test", "golden").out.startswith("MISMATCH, first beyond rounding in the tables at step 2")
     assert [point["tables"]["emb"]["max_abs_diff"] for point in report["history"]] == pytest.approx([2**-21, 0.5])
     advice = diff(step=1)["passing_config"]
     assert [step["parts"]["sparse"] for step in diff(**advice)["steps"]] == ["match", "mismatch"]

@@ -53,7 +53,10 @@ def check_tables(
         return RecSdkReader(dump, reads_slices, marker, ranks).tables(place, found)
     if held.format == "unknown":
         names = name_some([storage.name(file.uri) for file in held.files])
-        message = f"{place} holds {names}, which is not one checkpoint in a known format: RecSDK, {', '.join(READERS)}."
+        what = f"{place} is" if held.files[0].uri == place else f"{place} holds {names}, which is"
+        message = f"{what} not one checkpoint in a known format: RecSDK, {', '.join(READERS)}."
+        if any(file.uri.endswith((".pt", ".pth", ".bin")) for file in held.files):
+            message += " Files of torch.save are not read: save the tensors with safetensors."
         found.problem("unknown_format", message)
         return {}
     try:

@@ -153,5 +153,5 @@ def read(files: list[FileInfo], found: Findings) -> Tables:
             for name, slots in grouped.items()
         }
     taken = {tensor for slots in grouped.values() for tensor in slots.values()}
-    warn_of_others(folder, {name: shape for name, shape in checkpoint.shapes.items() if name not in taken}, found)
+    warn_of_others({name: shape for name, shape in checkpoint.shapes.items() if name not in taken}, found)
     return tables

@@ -198,7 +198,7 @@ class RecSdkReader:
         folders: dict[str, list[str]] = {}
         for layer in self._layers(folder, found):
             if not (tables := self._folders(layer, found)):
-                found.problem("not_found", f"{layer} is missing, or has no table.")
+                found.problem("not_found", f"{layer} is missing, or has no table yet. Check the path.")
             if KEYS in tables and any(storage.name(f.uri) == DATA for f in self._dump.list_folder(tables[KEYS]).files):
                 raise ConfigError(f"{layer} is one table. Name its checkpoint folder, {storage.parent(layer)}.")
             if "HashTable" in tables and {"HBM", "DDR"} & set(self._folders(tables["HashTable"], Findings())):

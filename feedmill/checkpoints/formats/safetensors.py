@@ -65,5 +65,5 @@ def read(files: list[FileInfo], found: Findings) -> Tables:
                 if slot.size_bytes != last - first or first < 0:
                     raise ValueError(f"the bytes of {name} do not fit its shape")
                 tables[name] = table_of(name, {EMBEDDING: slot}, [file])
-    warn_of_others(storage.parent(files[0].uri), others, found)
+    warn_of_others(others, found)
     return dict(sorted(tables.items()))

@@ -134,5 +134,5 @@ def read(files: list[FileInfo], found: Findings) -> Tables:
                 else:
                     grouped[name] = {EMBEDDING: slot}
                 del rest[tensor]
-    warn_of_others(index.uri, rest, found)
+    warn_of_others(rest, found)
     return dict(sorted((tables | {name: table_of(name, slots, [index]) for name, slots in grouped.items()}).items()))

@@ -65,8 +65,8 @@ def table_of(name: str, slots: dict[str, Slot], index: list[FileInfo], keys: Slo
     return Table(name, layers, slots, list(dict.fromkeys(index + files)))
 
 
-def warn_of_others(where: str, shapes: dict[str, tuple[int, ...]], found: Findings) -> None:
+def warn_of_others(shapes: dict[str, tuple[int, ...]], found: Findings) -> None:
     """`shapes` has the tensors that are in no table. A single number, such as a step count, is not worth a warning."""
     if names := [name for name, shape in shapes.items() if any(size > 1 for size in shape)]:
         names.sort(key=lambda name: len(shapes[name]) != 2)
-        found.warn("not_compared", f"{where}: not checked, for their shape or type: {name_some(names, 3)}.")
+        found.warn("not_compared", f"Tensors that are no table of floats are not checked: {name_some(names, 3)}.")
