@@ -15,6 +15,7 @@ from feedmill.core.reading.choosing import Chooser, Inputs, warn_of_repeats
 from feedmill.core.reading.own_files import OwnFiles
 from feedmill.core.reading.reasons import Reject
 from feedmill.core.report.summaries import name_some
+from feedmill.core.settings import nearest
 from feedmill.records.recipe import Recipe
 
 OWN_FILES = OwnFiles(by_path=r"/feature_map\.parquet$|\.tfrecord$")
@@ -70,8 +71,9 @@ def find_columns(uri: str, header: list[str], recipe: Recipe, may_lack_labels: b
         if len(found) > 1 or not (found or (name in optional and any(places.values()))):
             has = name_some([f'"{other:.40}"' for other in header], 8)
             hint = " (optional lets older files lack a column)" * (not found and name not in labels)
+            near = "" if found else nearest(name, [other for other in header if other not in recipe.columns])
             raise InputError(
-                f'{uri}: {"two columns are" if found else "no column is"} called "{name}" (it has {has}). '
+                f'{uri}: {"two columns are" if found else "no column is"} called "{name}" (it has {has}).{near} '
                 f"Correct the table's header or the recipe{hint}."
             )
     return {name: at for at, name in owners.items()}

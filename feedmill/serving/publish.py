@@ -55,7 +55,7 @@ def _gather(plan: ServingPlan, done: list[DoneBundle]) -> _Loaded:
         if facts.problem:
             problems.append(bundle.folder + facts.problem)
         elif not is_exported(bundle):
-            problems.append(f"{bundle.name} is not exported. Run: msprof --export=on --output={bundle.folder}")
+            problems.append(f"{bundle.name} is not exported. Run `msprof --export=on --output={bundle.folder}`.")
         elif rows.read and (twin := longest_copies[facts.host, *facts.first_row]) != bundle.name:
             loaded.warnings.append(f"{bundle.name} is a copy of {twin}, and so is left out.")
             loaded.rows += Rows(read=rows.read, dropped={"copied_profile": rows.read})

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 from feedmill.core import storage
 from feedmill.core.errors import InputError
@@ -81,7 +82,9 @@ class Chooser:
         self._refuse_listed_tables(found, search.folders_seen)
         if not found:
             is_pattern = not is_folder and WILDCARD.search(location)
-            what = "the pattern matches no file" if is_pattern else "no such file, a pipe or an empty folder"
+            what = "the pattern matches no file" if is_pattern else "no such file, and no folder with data"
+            if storage.is_local(location) and Path(location).is_fifo():
+                raise InputError(f"{location} is a pipe, which cannot be read twice. Save its content as a file.")
             raise InputError(f"{location}: {what}. Check the path.")
         files = self._data_among(found, location, is_folder)
         if is_folder:
