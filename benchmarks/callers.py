@@ -21,10 +21,13 @@ def served(job: str, *words: str) -> None:
     """As the UI does it, while `feedmill up` runs."""
     import httpx
 
+    from feedmill.jobs import JOBS
+
+    config = JOBS[job].config.parse(_keys(words)).model_dump(mode="json", exclude_unset=True)
     with httpx.Client(base_url=os.environ["PREFECT_API_URL"]) as client:
         while not (found := client.get(f"/deployments/name/{job}/feedmill")).is_success:
             time.sleep(0.2)
-        request = {"parameters": {"config": _keys(words)}}
+        request = {"parameters": {"config": config}}
         run = client.post(f"/deployments/{found.json()['id']}/create_flow_run", json=request).raise_for_status().json()
         while run["state_type"] in ("SCHEDULED", "PENDING", "RUNNING"):
             time.sleep(0.2)
