@@ -28,11 +28,11 @@ from prefect.settings import (
 from prefect.states import Crashed
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
 
-from feedmill.core import progress, storage
+from feedmill.core import progress
 from feedmill.core.errors import NotReadyError, first_line, import_extra
 from feedmill.core.job import JobConfig
 from feedmill.core.work.units import AnyUnit, Done
-from feedmill.core.work.workers import REQUESTS_AT_ONCE, SMALL_BYTES, Execution, threads_for
+from feedmill.core.work.workers import REQUESTS_AT_ONCE, SMALL_BYTES, Execution, mostly_waits, threads_for
 from feedmill.tasks.common import Group, Sealed, log
 
 Parameters = ParamSpec("Parameters")
@@ -210,15 +210,6 @@ def in_groups(units: list[AnyUnit]) -> list[list[AnyUnit]]:
     return [units[start : start + size] for start in range(0, len(units), size)]
 
 
-def _only_wait(units: list[AnyUnit]) -> bool:
-    """Small units on a remote store spend their time on requests, and need no core for that."""
-    return (
-        bool(units)
-        and not storage.is_local(units[0].stage.folder)
-        and all(each.size_bytes < SMALL_BYTES for each in units)
-    )
-
-
 @contextmanager
 def mapped(
     task: MappedTask[AnyUnit], step: str, units: list[AnyUnit], execution: Execution
@@ -232,7 +223,9 @@ def mapped(
             yield item
 
     progress.begin(step, sum(unit.size_bytes for unit in units))
-    if execution.runner == "threads" and 1 < execution.workers < REQUESTS_AT_ONCE and _only_wait(units):
+    places = [units[0].stage.folder, units[0].source] if units else []
+    is_waiting = any(mostly_waits(place, (unit.size_bytes for unit in units)) for place in places)
+    if is_waiting and execution.runner == "threads" and 1 < execution.workers < REQUESTS_AT_ONCE:
         execution = execution.model_copy(update={"workers": REQUESTS_AT_ONCE})
     with closing(map_task(task, list(map(Group, in_groups(units))), execution)) as results:
         yield one_by_one(results)

@@ -14,12 +14,18 @@ from feedmill.checkpoints.history import StepPoint, check_course, point_of
 from feedmill.checkpoints.judging import NO_FACTS, Facts, Judged, StepJudge, conclude, drift
 from feedmill.checkpoints.survey import Survey, take_survey
 from feedmill.core.errors import MissingFileError, NotReadyError
-from feedmill.core.work.workers import threads_for
+from feedmill.core.work.workers import mostly_waits, overlapping, threads_for
 
 Work = TableCheck | TableComparison | PartCheck
 RunAll = Callable[[Sequence[Work]], list[Facts]]
 
 EXACTLY = Closeness(rtol=0, atol=0, equal_nan=True)
+
+
+def bytes_read_by(work: Work) -> int:
+    if isinstance(work, PartCheck):
+        return sum(file.size_bytes for files in work.files.values() for file in files.values())
+    return work.table.size_bytes if isinstance(work, TableCheck) else work.test.size_bytes + work.golden.size_bytes
 
 
 def _run(work: dict[Any, Work], run_all: RunAll) -> dict[Any, Facts]:
@@ -132,6 +138,11 @@ def examine(
 
 def diff(config: DiffConfig) -> Facts:
     """The check as a plain call: it waits for nothing and stores nothing."""
-    threads = threads_for(config)
-    survey = partial(take_survey, config)
-    return examine(config, survey(), lambda work: [each.run(threads) for each in work], survey)
+    threads, survey = threads_for(config), partial(take_survey, config)
+
+    def run_all(work: Sequence[Work]) -> list[Facts]:
+        if threads > 1 and mostly_waits(config.test, map(bytes_read_by, work)):
+            return list(overlapping(lambda each: each.run(1), work, config.test))
+        return [each.run(threads) for each in work]
+
+    return examine(config, survey(), run_all, survey)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from feedmill.checkpoints.arrays import PartCheck
 from feedmill.checkpoints.config import CheckpointConfig, DiffConfig
-from feedmill.checkpoints.examination import Work
+from feedmill.checkpoints.examination import Work, bytes_read_by
 from feedmill.checkpoints.health import TableCheck
 from feedmill.checkpoints.history import MOST_EARLIER_STEPS, StepPoint
 from feedmill.checkpoints.judging import Facts
@@ -67,9 +67,11 @@ class CheckUnit(Unit):
 
     @property
     def size_bytes(self) -> int:
-        if isinstance(work := self.work, PartCheck):
-            return sum(file.size_bytes for file in self.files)
-        return work.table.size_bytes if isinstance(work, TableCheck) else work.test.size_bytes + work.golden.size_bytes
+        return bytes_read_by(self.work)
+
+    @property
+    def source(self) -> str:
+        return self.files[0].uri if self.files else self.stage.folder
 
     def key(self) -> str:
         return self.stage.key(identity(self.work))

@@ -45,6 +45,11 @@ class Listings:
             self._listings[folder] = storage.list_folder(folder)
         return self._listings[folder]
 
+    def list_ahead(self, folder: str) -> None:
+        """For a caller that will go through all the folders below this one."""
+        if storage.is_s3(folder):
+            self._listings = storage.list_tree(folder) | self._listings
+
     def files_below(self, folder: str) -> list[FileInfo]:
         listing = self.list_folder(folder)
         return listing.files + [file for below in listing.folders for file in self.files_below(below)]

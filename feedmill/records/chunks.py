@@ -17,7 +17,7 @@ from feedmill.core.arrays import Array
 from feedmill.core.settings import Model
 from feedmill.core.work.receipts import Receipt, Stage, Tally
 from feedmill.core.work.subsets import DoneSubset
-from feedmill.core.work.workers import SMALL_BYTES, overlapping
+from feedmill.core.work.workers import mostly_waits, overlapping
 from feedmill.records.figures import Figures
 from feedmill.records.recipe import Recipe
 
@@ -93,11 +93,6 @@ def stored_chunks(stage: Stage, done: list[DoneSubset]) -> list[StoredChunk]:
 
 def keys_of(chunks: list[StoredChunk]) -> Iterator[list[Any]]:
     """`read_keys` of each, with the small ones of a remote store fetched ahead."""
-    if not chunks:
-        return iter(())
-    is_small = all(chunk.receipt.files["keys"].size_bytes < SMALL_BYTES for chunk in chunks)
-    return (
-        overlapping(StoredChunk.read_keys, chunks, chunks[0].stage.folder)
-        if is_small
-        else map(StoredChunk.read_keys, chunks)
-    )
+    if chunks and mostly_waits(chunks[0].stage.folder, (each.receipt.files["keys"].size_bytes for each in chunks)):
+        return overlapping(StoredChunk.read_keys, chunks, chunks[0].stage.folder)
+    return map(StoredChunk.read_keys, chunks)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -176,6 +177,16 @@ def test_s3_is_read_once_from_start_to_end(bucket, monkeypatch):
         spans = reads[f"{bucket}/{side}/t/embedding/slice.data"]
         assert len(spans) > 2
         assert [start for start, _ in spans] == [0, *(end for _, end in spans[:-1])]
+
+
+def test_many_small_tables_on_s3_give_the_local_report_with_few_listings(s3, bucket):
+    for root in (".", bucket):
+        for side, number in itertools.product(("test", "golden"), range(18)):
+            write_table(f"{root}/{side}/t{number:02}", [1, 2 + (side == "test" and number == 17)])
+    s3.reset()
+    remote = diff(f"{bucket}/test", f"{bucket}/golden", workers=2)
+    assert (remote["verdict"], remote["tables"]) == ("mismatch", diff()["tables"])
+    assert sum("list-type" in request["QUERY_STRING"] for request in s3.requests) < 36
 
 
 def test_another_scheme_goes_through_the_same_layer():

@@ -8,6 +8,7 @@ writer puts the element size first.
 import re
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 
 from feedmill.checkpoints.dumps import CHECKPOINT_NAME, SAVES, Dump, read_saves
 from feedmill.checkpoints.findings import Findings
@@ -16,6 +17,7 @@ from feedmill.checkpoints.tables import EMBEDDING, Table, Tables
 from feedmill.core import storage
 from feedmill.core.errors import ConfigError
 from feedmill.core.storage import FileInfo
+from feedmill.core.work.workers import overlapping
 
 DATA, ATTRIBUTE, KEYS = "slice.data", "slice.attribute", "key"
 BOOKKEEPING = {
@@ -53,6 +55,16 @@ def _shapes(numbers: tuple[int, ...], is_key: bool) -> dict[bool, tuple[int, int
     readings = {False: (numbers[-1], *numbers[:-1], 1), True: (*numbers, 1)}
     size = (KEY if is_key else VALUE).itemsize
     return {order: each[1:3] for order, each in readings.items() if each[0] == size and each[1] >= 0 and each[2] >= 1}  # type: ignore[misc]
+
+
+@lru_cache(2**16)
+def _read_settled(file: FileInfo) -> bytes:
+    return storage.read_bytes(file.uri)
+
+
+def _read_attribute(file: FileInfo) -> bytes:
+    """A dump is surveyed again and again while we wait, and once more after reading."""
+    return _read_settled(file) if file.settled else storage.read_bytes(file.uri)
 
 
 class RecSdkReader:
@@ -106,7 +118,7 @@ class RecSdkReader:
         if not (data and attribute and attribute.size_bytes):
             found.problem("missing_file", f"{storage.join(folder, ATTRIBUTE if data else DATA)} is missing or empty.")
             return None
-        raw = storage.read_bytes(attribute.uri) if attribute.size_bytes in (16, 24) else b""
+        raw = _read_attribute(attribute) if attribute.size_bytes in (16, 24) else b""
         shapes = _shapes(struct.unpack_from(f"<{len(raw) // 8}q", raw), is_key)
         if keys and keys.size_first is not None:
             shapes = {order: shape for order, shape in shapes.items() if order == keys.size_first}
@@ -197,6 +209,7 @@ class RecSdkReader:
     def tables(self, folder: str, found: Findings) -> Tables:
         folders: dict[str, list[str]] = {}
         for layer in self._layers(folder, found):
+            self._dump.list_ahead(layer)
             if not (tables := self._folders(layer, found)):
                 found.problem("not_found", f"{layer} is missing, or has no table yet. Check the path.")
             if KEYS in tables and any(storage.name(f.uri) == DATA for f in self._dump.list_folder(tables[KEYS]).files):
@@ -212,4 +225,13 @@ class RecSdkReader:
         named = self._dump.info.get("dump_emb_op_info")
         for name in sorted(named.keys() - folders) if folders and isinstance(named, dict) else ():
             found.at(table=name).problem("not_found", f"{folder} lacks the table {name}, which dump_info.json names.")
-        return {name: self.table(name, folders[name], found.at(table=name)) for name in sorted(folders)}
+
+        def read(name: str) -> tuple[Table | None, Findings]:
+            own = Findings(place=found.place).at(table=name)
+            return self.table(name, folders[name], own), own
+
+        results = list(overlapping(read, sorted(folders), folder))
+        for _, own in results:
+            found.problems.extend(own.problems)
+            found.warnings.extend(own.warnings)
+        return {name: table for name, (table, _) in zip(sorted(folders), results, strict=True)}

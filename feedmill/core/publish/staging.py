@@ -16,7 +16,7 @@ from feedmill.core.publish.outputs import Journal, Output
 from feedmill.core.report.manifest import Counts, OutputFile, Report
 from feedmill.core.storage import FileInfo, Write
 from feedmill.core.work.receipts import Receipt, Stage
-from feedmill.core.work.workers import SMALL_BYTES, map_in_order, overlapping
+from feedmill.core.work.workers import map_in_order, mostly_waits, overlapping
 
 MOST_BYTES_READ_FOR_SHA256 = 10**9
 
@@ -126,8 +126,8 @@ class Staging:
             return file.counts
 
         progress.begin("Publishing", sum(file.size_bytes for file in files.values()))
-        are_small = all(0 < file.size_bytes < SMALL_BYTES for file in files.values()) and threads > 1
-        is_waiting = are_small and not storage.is_local(self.output.folder)
+        sizes = [file.size_bytes for file in files.values()]
+        is_waiting = threads > 1 and all(sizes) and mostly_waits(self.output.folder, sizes)
         held = overlapping(add, files, self.output.folder) if is_waiting else map_in_order(add, files, threads)
         self.counts |= {path: counts for path, counts in zip(files, held, strict=True) if counts}
 

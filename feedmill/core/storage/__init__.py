@@ -85,11 +85,22 @@ def identity(file: FileInfo) -> str:
     return file.version if is_local(file.uri) else file.uri
 
 
+def _sorted(listing: Listing) -> Listing:
+    return Listing(sorted(listing.files, key=lambda file: file.uri), sorted(listing.folders))
+
+
 def list_folder(uri: str) -> Listing:
     """A folder's direct entries, by code point. An absent folder is empty."""
     with backend(uri) as store:
-        listing = store.list_folder(uri)
-    return Listing(sorted(listing.files, key=lambda file: file.uri), sorted(listing.folders))
+        return _sorted(store.list_folder(uri))
+
+
+def list_tree(uri: str) -> dict[str, Listing]:
+    """`list_folder` of a folder on S3 and of each one below it."""
+    from feedmill.core.storage import s3
+
+    with backend(uri):
+        return {folder: _sorted(listing) for folder, listing in s3.list_tree(uri).items()}
 
 
 class _Reader(io.RawIOBase):

@@ -7,6 +7,7 @@ garbage collector closes them, and cannot be completed by another process.
 import functools
 import io
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO, cast
 
@@ -115,6 +116,36 @@ def explain(uri: str, error: BaseException) -> FeedmillError:
 
 def _describe(uri: str, size_bytes: int, entry: dict[str, Any]) -> FileInfo:
     return FileInfo(uri, size_bytes, entry["ETag"], changed_ns=int(entry["LastModified"].timestamp() * 1e9))
+
+
+def _pages(folder: str, **options: str) -> Iterator[dict[str, Any]]:
+    bucket, key = split(folder)
+    request = {"Bucket": bucket, "Prefix": f"{key}/" if key else "", **options}
+    while True:
+        yield (page := _filesystem().call_s3("list_objects_v2", **request))
+        if not page.get("IsTruncated"):
+            return
+        request["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def _objects(bucket: str, page: dict[str, Any]) -> Iterator[FileInfo]:
+    return (_describe(f"s3://{bucket}/{each['Key']}", each["Size"], each) for each in page.get("Contents", []))
+
+
+def list_tree(root: str) -> dict[str, Listing]:
+    """A request for each thousand objects, however many folders they lie in."""
+    listings = {root: Listing([], [])}
+
+    def listing_of(folder: str) -> Listing:
+        if folder not in listings:
+            listing_of(folder.rpartition("/")[0]).folders.append(folder)
+            listings[folder] = Listing([], [])
+        return listings[folder]
+
+    for file in (file for page in _pages(root) for file in _objects(split(root)[0], page)):
+        folder, _, name = file.uri.rpartition("/")
+        listing_of(folder).files.extend([file] if name else [])  # an object without a name marks a folder
+    return listings
 
 
 def read_range(uri: str, start: int, end: int) -> bytes:
@@ -236,21 +267,12 @@ class S3Backend:
         return _describe(uri, head["ContentLength"], head)
 
     def list_folder(self, uri: str) -> Listing:
-        bucket, key = split(uri)
-        request = {"Bucket": bucket, "Prefix": f"{key}/" if key else "", "Delimiter": "/"}
-        listing = Listing([], [])
-        while True:
-            page = _filesystem().call_s3("list_objects_v2", **request)
+        bucket, listing = split(uri)[0], Listing([], [])
+        for page in _pages(uri, Delimiter="/"):
             prefixes = (folder["Prefix"].removesuffix("/") for folder in page.get("CommonPrefixes", []))
             listing.folders.extend(f"s3://{bucket}/{prefix}" for prefix in prefixes)
-            listing.files.extend(
-                _describe(f"s3://{bucket}/{file['Key']}", file["Size"], file)
-                for file in page.get("Contents", [])
-                if not file["Key"].endswith("/")
-            )
-            if not page.get("IsTruncated"):
-                return listing
-            request["ContinuationToken"] = page["NextContinuationToken"]
+            listing.files.extend(file for file in _objects(bucket, page) if not file.uri.endswith("/"))
+        return listing
 
     def open(self, uri: str) -> BinaryIO:
         return cast(BinaryIO, S3Reader(uri))

@@ -53,6 +53,10 @@ class SubsetUnit(Unit):
     def size_bytes(self) -> int:
         return self.subset.size_bytes
 
+    @property
+    def source(self) -> str:
+        return self.subset.file.uri
+
     def key(self) -> str:
         if not (content_hash := self.subset.content_hash):
             self.subset = self.subset.model_copy(update={"content_hash": (content_hash := hash_content(self.subset))})

@@ -25,6 +25,11 @@ class Unit(Protocol):
     @property
     def size_bytes(self) -> int: ...
 
+    @property
+    def source(self) -> str:
+        """A place on the storage that it reads from."""
+        return self.stage.folder
+
     def key(self) -> str:
         """The hash of all that decides its files. After `build`, it must stand for the input that was really read."""
 

@@ -123,3 +123,8 @@ def overlapping(function: Callable[[Item], Result], items: Iterable[Item], folde
             if len(ahead) == REQUESTS_AT_ONCE:
                 yield ahead.popleft().result()
         yield from (future.result() for future in ahead)
+
+
+def mostly_waits(folder: str, sizes_bytes: Iterable[int]) -> bool:
+    """Whether work on files of these sizes spends its time on requests, and needs no core for that."""
+    return not storage.is_local(folder) and all(size < SMALL_BYTES for size in sizes_bytes)

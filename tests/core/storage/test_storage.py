@@ -56,6 +56,13 @@ def test_a_small_object_is_written_and_read_with_one_request_each(s3, bucket):
     assert version == storage.stat(uri).version
 
 
+def test_a_tree_lists_as_its_folders_do_one_by_one(s3, bucket):
+    for key in ("r/a", "r/a/b", "r/a-b/c/d", "r/empty/", "r/", "r/z/", "r/z/é x", "rest/other"):
+        s3.client.put_object(Bucket=bucket.removeprefix("s3://"), Key=key, Body=b"")
+    folders = [f"{bucket}/{name}" for name in ("r", "r/a", "r/a-b", "r/a-b/c", "r/empty", "r/z")]
+    assert storage.list_tree(f"{bucket}/r") == {folder: storage.list_folder(folder) for folder in folders}
+
+
 def test_listings_see_other_clients_and_pass_a_thousand_keys(s3, bucket):
     assert storage.list_folder(bucket).files == []
     for number in range(1002):
