@@ -76,7 +76,8 @@ bench: $(VENV)/.develops
 	$(BIN)/python benchmarks/noisy_embeddings.py
 	$(BIN)/python benchmarks/captures.py
 	$(BIN)/python benchmarks/servers.py
-	$(BIN)/python benchmarks/features.py $(CORPUS)
+	$(BIN)/python benchmarks/features.py $(CORPUS) --via command python served
+	$(BIN)/python benchmarks/features.py $(CORPUS) --via command python served --scale 10
 
 # Pins what is installed now.
 constraints:
