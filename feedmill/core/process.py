@@ -41,9 +41,7 @@ def set_up() -> None:
 
 
 def release_memory() -> None:
-    """glibc and Arrow each keep what was freed, so one step's peak would add to the next one's."""
-    if pyarrow := sys.modules.get("pyarrow.lib"):
-        pyarrow.default_memory_pool().release_unused()
+    """glibc keeps what was freed, so one step's peak would add to the next one's."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
 

@@ -169,6 +169,7 @@ def _check_and_number(scanned: Scanned, old: FeatureMap | None) -> tuple[Feature
 
 def _build_mapping(scanned: Scanned, stage: Stage) -> Mapping:
     config = scanned.config
+    pa.default_memory_pool().release_unused()
     process.release_memory()
     old = earlier_map(config, scanned.recipe)
     mode: Mode = "fit" if old is None else "frozen" if config.is_frozen else "extend"
