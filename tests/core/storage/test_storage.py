@@ -57,7 +57,7 @@ def test_a_small_object_is_written_and_read_with_one_request_each(s3, bucket):
 
 
 def test_a_tree_lists_as_its_folders_do_one_by_one(s3, bucket):
-    for key in ("r/a", "r/a/b", "r/a-b/c/d", "r/empty/", "r/", "r/z/", "r/z/é x", "rest/other"):
+    for key in ("r/a.x", "r/a/b", "r/a-b/c/d", "r/empty/", "r/", "r/z/", "r/z/é x", "rest/other"):
         s3.client.put_object(Bucket=bucket.removeprefix("s3://"), Key=key, Body=b"")
     folders = [f"{bucket}/{name}" for name in ("r", "r/a", "r/a-b", "r/a-b/c", "r/empty", "r/z")]
     assert storage.list_tree(f"{bucket}/r") == {folder: storage.list_folder(folder) for folder in folders}
