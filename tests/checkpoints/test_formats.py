@@ -236,7 +236,8 @@ def test_tfras_files_and_the_checkpoint_beside_them_are_one(folder):
 def test_an_unknown_format_is_invalid_with_what_was_found(path):
     put("test/iter_0000100/mp_rank_00/model.pt", b"PK")
     report = diff(path, None)
-    assert (report["verdict"], "model.pt" in (message := report["problems"][0]["message"])) == ("invalid", True)
+    message, found = report["problems"][0]["message"], "model.pt is not" if path.endswith(".pt") else "holds model.pt"
+    assert (report["verdict"], found in message) == ("invalid", True)
     assert "Files of torch.save are not read" in message
 
 
