@@ -25,6 +25,8 @@ from rankers import make_table
 from slow_s3 import slow_s3
 from vllm_server import write_profiles
 
+from feedmill.jobs import JOBS
+
 DOCUMENTS, CHATS, ROWS, KEYS, FILES = 20_000, 10_000, 300_000, 300_000, 1000
 TEXT = "tokenize output_prefix={out}/c tokenizer_model=openai-community/gpt2 input={root}/"
 CHAT = (
@@ -35,7 +37,6 @@ TABLE = "records output={out} recipe={root}/recipe.json train={root}/"
 DUMP = "checkpoint output={out} ready=now test={root}/"
 COPY = "copy {root}/%s {out}"
 CALLERS = [sys.executable, HERE / "callers.py"]
-JOBS = ("tokenize", "merge", "records", "checkpoint", "tasklogs", "serving")
 GROUPS = [
     {
         "`tokenize`, JSON Lines": TEXT + "c.jsonl",
@@ -131,7 +132,7 @@ def serving_deployments() -> Iterator[None]:
 def command_line(words: list[str], via: str) -> list[object]:
     if words[0] == "copy":
         return [*CALLERS, *words]
-    is_job = words[0] in JOBS and "--dry-run" not in words
+    is_job = words[0] in JOBS.entries and "--dry-run" not in words
     return [*CALLERS, via, *words] if is_job and via != "command" else [*FEEDMILL, *words]
 
 
